@@ -1,0 +1,68 @@
+"""Train the byte-level demo model on a text file, holding out its last 100 kB.
+
+python models/train_demo.py war-and-peace.txt -o models/demo --force
+"""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import torch
+from torch import Tensor
+
+from txl_export.config import ModelConfig
+from txl_export.reference import TransformerXL
+
+HELD_OUT = 100_000
+BATCH = 24
+TRAINING = ModelConfig(
+    vocab_size=256, n_layers=4, d_model=192, n_heads=3, d_head=64, d_inner=768,
+    segment_len=128, mem_len=128, clamp_len=96,
+)  # fmt: skip
+DEPLOYED = TRAINING.with_lengths(segment_len=64, mem_len=256, same_length=True)
+
+
+def batches(data: Tensor) -> Iterator[Tensor]:
+    """Consecutive segments of BATCH streams that run round the text, one token longer for targets."""
+    starts = torch.arange(BATCH)[:, None] * (len(data) // BATCH)
+    while True:
+        yield data[(starts + torch.arange(TRAINING.segment_len + 1)) % len(data)]
+        starts += TRAINING.segment_len
+
+
+@torch.no_grad()
+def bits_per_byte(model: TransformerXL, data: Tensor) -> float:
+    total, memory = 0.0, None
+    for inputs, targets in zip(
+        data[None, :-1].split(256, 1), data[None, 1:].split(256, 1), strict=True
+    ):
+        hidden, memory = model(inputs, memory)
+        total += model.softmax.nll(hidden, targets).sum().item()
+    return total / (len(data) - 1) / math.log(2)
+
+
+def train(data: Tensor, steps: int) -> TransformerXL:
+    torch.manual_seed(0)
+    model = TransformerXL(TRAINING, dropout=0.05)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim != 2], "weight_decay": 0.0},
+    ]
+    optimiser = torch.optim.AdamW(groups, lr=2e-3, betas=(0.9, 0.98), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimiser, lambda step: min((step + 1) / 200, 1.0, 2 * (1 - step / steps))
+    )
+    memory = None
+    for step, batch in zip(range(steps), batches(data), strict=False):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden, memory = model(batch[:, :-1], memory)
+            loss = model.softmax.nll(hidden, batch[:, 1:]).mean()
+        optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimiser.step()
+        schedule.step()
+        if step % 100 == 0:
+            click.echo(f"step {step}: {loss.item() / math.log(2):.3f} bits per byte", err=True)
+    return model
