@@ -1,0 +1,31 @@
+"""Tokenizers from the plain data that bundles and checkpoints hold."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from txl_export.errors import InputError
+from txl_export.text.raw_bytes import ByteTokenizer
+from txl_export.text.tokenizer import Tokenizer
+
+_KINDS: dict[str, type[Tokenizer]] = {cls.kind: cls for cls in (ByteTokenizer,)}
+
+
+def tokenizer_from_dict(data: Mapping[str, Any]) -> Tokenizer:
+    """The inverse of `Tokenizer.to_dict`, whose keys besides "kind" are constructor arguments."""
+    kind = data.get("kind") if isinstance(data, Mapping) else None
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise InputError(
+            f"the vocabulary's kind is {kind!r:.40}, not one of {', '.join(_KINDS)}; "
+            "restore the file, or upgrade txl-export"
+        )
+    arguments = {key: value for key, value in data.items() if key != "kind"}
+    signature = inspect.signature(_KINDS[kind])
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"the {kind} vocabulary is damaged ({error}); restore it") from error
+    for key, value in arguments.items():
+        if isinstance(signature.parameters[key].default, bool) and not isinstance(value, bool):
+            raise InputError(f"the vocabulary's {key} is {value!r:.40}; give true or false")
+    return _KINDS[kind](**arguments)
