@@ -26,6 +26,7 @@ class Checkpoint:
     tokenizer: Tokenizer | None = None
     random_weights: bool = False
     notes: tuple[str, ...] = ()  # what the user should know about how it was read
+    has_head: bool = True  # if not, hidden states are exact but probabilities mean nothing
 
     def model(self) -> TransformerXL:
         return TransformerXL.from_weights(self.config, self.weights)
@@ -40,3 +41,9 @@ class Checkpoint:
             digest.update(name.encode())
             digest.update(self.weights[name].contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    """The names and shapes of a checkpoint's weights."""
+    with torch.device("meta"):
+        return {name: tensor.shape for name, tensor in TransformerXL(config).state_dict().items()}

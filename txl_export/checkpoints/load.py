@@ -1,16 +1,29 @@
-"""From what the user names to a checkpoint."""
+"""From whatever the user names to a checkpoint."""
 
 import dataclasses
+import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from txl_export import resources
-from txl_export.checkpoints import native
+from txl_export.checkpoints import hub
 from txl_export.checkpoints.checkpoint import Checkpoint
-from txl_export.checkpoints.presets import preset_config, random_checkpoint
+from txl_export.checkpoints.contents import open_contents, read_checked_json
+from txl_export.checkpoints.families import FAMILIES
+from txl_export.checkpoints.foreign import refuse_other_model_type, refuse_xlnet_tensors
+from txl_export.checkpoints.locate import locate_weights
+from txl_export.checkpoints.presets import preset_config, preset_names, random_checkpoint
+from txl_export.checkpoints.settings import Options, overrides_from
+from txl_export.checkpoints.vocabulary import choose_tokenizer
+from txl_export.errors import InputError
+from txl_export.text.corpora import check_corpus
 
-UNKNOWN_LENGTHS_HINT = "a TensorFlow checkpoint doesn't record its memory length; give --mem-len"
+UNKNOWN_LENGTHS_HINT = (
+    "this checkpoint doesn't record its memory length; give --mem-len (the paper's large models "
+    "use --same-length with --mem-len 1600 --clamp-len 1000 for wt103, --mem-len 3800 "
+    "--clamp-len 1000 for enwik8 and text8, and --mem-len 128 for lm1b)"
+)
 
 
 def load_checkpoint(
@@ -21,9 +34,65 @@ def load_checkpoint(
     overrides: Mapping[str, object] | None = None,
     corpus: str | None = None,
 ) -> Checkpoint:
+    """Load a file, folder, TensorFlow prefix, hub id, preset or "demo". A path wins over a name.
+
+    `config` is a JSON file of settings and `overrides` are single ones, under this project's names
+    or upstream's. `corpus` names the convention of a vocabulary that doesn't record its own.
+    """
     name = os.fspath(source)
-    if Path(name).exists():
-        return native.load(Path(name).absolute())
-    if name == "demo":
-        return dataclasses.replace(native.load(resources.DEMO_CHECKPOINT), source=name)
-    return dataclasses.replace(random_checkpoint(preset_config(name)), source=name)
+    if not name or "\0" in name:
+        raise InputError(f"{name!r} can't name a checkpoint; give a path, a hub id or a preset")
+    try:
+        options = Options(
+            None if config is None else read_checked_json(Path(config)),
+            overrides_from(overrides or {}),
+            None if vocab is None else Path(vocab),
+            None if corpus is None else check_corpus(corpus),
+        )
+        # Links are left alone: in the hub's cache, they lead away from a file's neighbours.
+        path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)
+        if checkpoint := _load_path(path, options):
+            return dataclasses.replace(checkpoint, source=str(path))
+        return dataclasses.replace(_load_name(name, options), source=name)
+    except OSError as error:
+        raise InputError(
+            f"can't read {error.filename or name}: {error.strerror or error}; "
+            "check the path and its permissions"
+        ) from error
+
+
+def _load_name(name: str, options: Options) -> Checkpoint:
+    if name in preset_names():
+        checkpoint = random_checkpoint(preset_config(name, options.settings))
+        tokenizer = choose_tokenizer(checkpoint.config, options, None) or checkpoint.tokenizer
+        return dataclasses.replace(checkpoint, tokenizer=tokenizer)
+    if name == "demo" or hub.is_hub_id(name):
+        folder = resources.DEMO_CHECKPOINT if name == "demo" else hub.fetch(name)
+        if found := _load_path(folder, options):
+            return found
+    names = ["demo", *preset_names()]
+    close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
+    remedy = (
+        f"did you mean {close[0]}?"
+        if close
+        else f"give a path, a hub id, or one of {', '.join(names)}"
+    )
+    raise InputError(f"{name} doesn't exist; {remedy}")
+
+
+def _load_path(path: Path, options: Options) -> Checkpoint | None:
+    weights = locate_weights(path)
+    if weights is None:
+        return None
+    contents = open_contents(weights)
+    refuse_xlnet_tensors(contents.tensors, weights)
+    if not contents.modules and not contents.extras:
+        refuse_other_model_type(contents.config if options.config is None else options.config, path)
+    for family in FAMILIES:
+        if family.recognises(contents):
+            return family.load(contents, options)
+    example = f" (it has {min(contents.tensors)[:80]!r})" if contents.tensors else ""
+    raise InputError(
+        f"{weights} doesn't hold a Transformer-XL of any known family{example}; "
+        "check that it is the right file"
+    )

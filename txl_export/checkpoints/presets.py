@@ -3,11 +3,11 @@
 import torch
 
 from txl_export import limits, resources
-from txl_export.checkpoints.checkpoint import Checkpoint
+from txl_export.checkpoints.checkpoint import Checkpoint, weight_shapes
+from txl_export.checkpoints.settings import Settings, build_config
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
 from txl_export.jsonfile import read_json
-from txl_export.reference import TransformerXL
 from txl_export.reference.attention import inverse_frequencies
 from txl_export.text import ByteTokenizer
 
@@ -18,21 +18,19 @@ def preset_names() -> list[str]:
     return list(read_json(resources.PRESETS))
 
 
-def preset_config(name: str) -> ModelConfig:
+def preset_config(name: str, changes: Settings | None = None) -> ModelConfig:
     presets = read_json(resources.PRESETS)
     if name not in presets:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(presets)}")
-    return ModelConfig.from_dict(presets[name])
+    return build_config(presets[name] | (changes or {}))
 
 
 def random_checkpoint(config: ModelConfig, seed: int = 0) -> Checkpoint:
     """Weights as at the start of training. A vocabulary of 256 is taken to be bytes."""
     limits.check_fits("this model", 4 * config.n_parameters, "choose a smaller one")
     generator = torch.Generator().manual_seed(seed)
-    with torch.device("meta"):
-        shapes = {name: t.shape for name, t in TransformerXL(config).state_dict().items()}
     weights = {}
-    for name, shape in shapes.items():
+    for name, shape in weight_shapes(config).items():
         if name == "inv_freq":
             weights[name] = inverse_frequencies(config.d_model)
         elif len(shape) > 1:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from txl_export.errors import InputError
+from txl_export.text.symbols import CharacterEncoder, SymbolTable, WhitespaceSplitter, checked_id
 from txl_export.text.tokenizer import Decoder, Encoder, Ids, Tokenizer
 
 _NEWLINE = 10
@@ -35,6 +36,10 @@ class ByteTokenizer(Tokenizer):
         return len(self.values)
 
     def encoder(self, *, raw: bool | None = None) -> Encoder:
+        """Tokenised text is enwik8's prepared corpus, with each byte written as a number."""
+        if raw is False and self.drop_newlines:
+            table = SymbolTable([str(value) for value in self.values])
+            return CharacterEncoder(table, WhitespaceSplitter(table))
         return _ByteEncoder(self)
 
     def decoder(self) -> Decoder:
@@ -51,15 +56,15 @@ class _ByteEncoder(Encoder):
         self._ids[list(tokenizer.values)] = np.arange(tokenizer.vocab_size)
 
     def feed(self, piece: str | bytes) -> Ids:
-        values = np.frombuffer(as_bytes(piece), np.uint8)
-        self.characters += len(values)
+        values = np.frombuffer(_as_bytes(piece), np.uint8)
         if self._drop_newlines:
             values = values[values != _NEWLINE]
+        self.characters += len(values)
         ids = self._ids[values]
         if (absent := values[ids == _ABSENT]).size:
             raise InputError(
                 f"the text has the byte 0x{absent[0]:02x}, which this model's vocabulary lacks; "
-                "remove it, or save the text as UTF-8"
+                "remove it (a byte model reads line ends and encodings as they are)"
             )
         return ids
 
@@ -81,13 +86,7 @@ class Utf8Decoder(Decoder):
         return self._utf8.decode(b"", final=True)
 
 
-def checked_id(token: int, vocab_size: int) -> int:
-    if not 0 <= token < vocab_size:
-        raise InputError(f"id {token} is not in the vocabulary; give 0 to {vocab_size - 1:,}")
-    return token
-
-
-def as_bytes(piece: str | bytes) -> bytes:
+def _as_bytes(piece: str | bytes) -> bytes:
     if not isinstance(piece, str):
         return piece
     try:

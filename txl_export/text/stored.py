@@ -5,10 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from txl_export.errors import InputError
+from txl_export.text.byte_pairs import BytePairTokenizer
+from txl_export.text.characters import CharacterTokenizer
 from txl_export.text.raw_bytes import ByteTokenizer
 from txl_export.text.tokenizer import Tokenizer
+from txl_export.text.words import WordTokenizer
 
-_KINDS: dict[str, type[Tokenizer]] = {cls.kind: cls for cls in (ByteTokenizer,)}
+_KINDS: dict[str, type[Tokenizer]] = {
+    cls.kind: cls for cls in (ByteTokenizer, BytePairTokenizer, CharacterTokenizer, WordTokenizer)
+}
 
 
 def tokenizer_from_dict(data: Mapping[str, Any]) -> Tokenizer:

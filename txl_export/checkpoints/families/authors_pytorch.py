@@ -1,0 +1,31 @@
+"""kimiyoung/transformer-xl, pytorch/: a model pickled whole, or its bare state dict."""
+
+from txl_export.checkpoints.checkpoint import Checkpoint
+from txl_export.checkpoints.claims import Claims
+from txl_export.checkpoints.contents import Contents
+from txl_export.checkpoints.settings import Options
+from txl_export.checkpoints.torch_layout import Layout, read_model
+from txl_export.checkpoints.torch_settings import describe
+from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
+
+NAME = "authors-pytorch"
+
+
+def recognises(contents: Contents) -> bool:
+    return contents.has("word_emb.") or contents.has("layers.0.dec_attn.")
+
+
+def load(contents: Contents, options: Options) -> Checkpoint:
+    described = describe(contents, options)
+    settings = {"reversed_clusters": True} | described.settings
+    config, weights = read_model(Claims(contents), Layout(), settings)
+    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path))
+    return Checkpoint(
+        config,
+        weights,
+        NAME,
+        str(contents.path),
+        described.lengths,
+        tokenizer,
+        notes=described.notes,
+    )

@@ -1,0 +1,1 @@
+"""File formats, read lazily and without running anything that they name."""

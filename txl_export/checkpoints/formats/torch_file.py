@@ -1,0 +1,184 @@
+"""What `torch.save` writes: a zip archive since torch 1.6, and a row of pickles before that."""
+
+import io
+import struct
+import zipfile
+import zlib
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from txl_export.checkpoints.formats.pickles import Record, fields_of, read_pickle
+from txl_export.checkpoints.formats.sniff import sniff
+from txl_export.checkpoints.formats.stored import (
+    StoredTensor,
+    damaged,
+    is_count,
+    read_bytes,
+    truncated,
+)
+from txl_export.errors import InputError
+
+_DTYPES = {
+    "BFloat16Storage": torch.bfloat16,
+    "BoolStorage": torch.bool,
+    "ByteStorage": torch.uint8,
+    "CharStorage": torch.int8,
+    "ComplexDoubleStorage": torch.complex128,
+    "ComplexFloatStorage": torch.complex64,
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "IntStorage": torch.int32,
+    "LongStorage": torch.int64,
+    "ShortStorage": torch.int16,
+    "UntypedStorage": torch.uint8,
+}
+_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
+_PARAMETERS = (
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch.nn.parameter.Parameter",
+)
+_ZIP_ENTRY = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding
+_MAX_DIMENSIONS = 16
+
+
+@dataclass(frozen=True)
+class _Storage:
+    key: str
+    dtype: torch.dtype
+    length: int
+
+
+@dataclass(frozen=True)
+class _Extent:
+    start: int
+    size: int
+    crc: int = 0  # 0 where none was recorded
+
+
+class TorchFile:
+    """`root` is the saved object as inert data. No tensor is read until it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._storages: dict[str, _Storage] = {}
+        self._members: dict[str, _Extent] | None = None
+        kind = sniff(path)
+        if kind == "torch-zip":
+            self._members = _zip_members(path)
+            pickled = io.BytesIO(self._read(self._members["data.pkl"]).numpy().tobytes())
+            self.root = read_pickle(pickled, path, self._resolve)
+            return
+        with path.open("rb") as file:
+            if kind == "torch-legacy":
+                _magic, _version, system = (read_pickle(file, path) for _ in range(3))
+                if fields_of(system).get("little_endian") is False:
+                    raise _big_endian(path)
+            self.root = read_pickle(file, path, self._resolve)
+            self._end_of_root = file.tell()
+
+    def tensor(self, value: object) -> StoredTensor | None:
+        """The tensor that a value within `root` stands for, if it is one."""
+        if isinstance(value, Record) and value.name in _PARAMETERS and value.args:
+            value = value.args[0]
+        if not isinstance(value, Record) or value.name not in _TENSORS:
+            return None
+        match value.args:
+            case (_Storage() as storage, int(first), tuple(shape), tuple(strides), *_) if len(
+                shape
+            ) == len(strides) <= _MAX_DIMENSIONS and all(map(is_count, (first, *shape, *strides))):
+                span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+                span *= 0 not in shape
+            case _:
+                raise damaged(self.path, "a tensor's description is malformed")
+        whole = self._extents.get(storage.key)
+        start, size = first * storage.dtype.itemsize, span * storage.dtype.itemsize
+        if whole is None or start + size > whole.size:
+            raise damaged(self.path, "a tensor lies outside the stored data")
+        extent = whole if size == whole.size else _Extent(whole.start + start, size)
+        read = partial(self._read_tensor, extent, storage.dtype, shape, strides)
+        return StoredTensor(shape, (self.path, extent, shape, strides), read)
+
+    def _read_tensor(
+        self, extent: _Extent, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Tensor:
+        return self._read(extent).view(dtype).as_strided(shape, strides)
+
+    def _read(self, extent: _Extent) -> Tensor:
+        data = read_bytes(self.path, extent.start, extent.size)
+        if extent.crc and zlib.crc32(data.numpy().data) != extent.crc:
+            raise damaged(self.path, "a checksum doesn't match")
+        return data
+
+    def _resolve(self, persistent_id: Any) -> object:
+        match persistent_id:
+            case ("module", Record() as module_class, *_source):
+                return module_class
+            # The device, CUDA or not, makes no difference to the bytes.
+            case ("storage", Record(name=name), str(key), _device, int(length), *view) if is_count(
+                length
+            ) and not any(view):
+                dtype = _DTYPES.get(name.rpartition(".")[2])
+                if dtype is None:
+                    raise InputError(
+                        f"{self.path} holds {name[:60]!r} tensors; save it with plain float weights"
+                    )
+                return self._storages.setdefault(key, _Storage(key, dtype, length))
+        raise ValueError("unknown persistent id")
+
+    @cached_property
+    def _extents(self) -> dict[str, _Extent]:
+        if self._members is not None:
+            return {name.removeprefix("data/"): extent for name, extent in self._members.items()}
+        with self.path.open("rb") as file:
+            file.seek(self._end_of_root)
+            keys = read_pickle(file, self.path)
+            position = file.tell()
+        if not isinstance(keys, list) or not all(
+            isinstance(key, str) and key in self._storages for key in keys
+        ):
+            raise damaged(self.path, "its list of tensors is malformed")
+        extents = {}
+        for storage in map(self._storages.__getitem__, keys):
+            position += 8  # each starts with its length
+            extents[storage.key] = _Extent(position, storage.length * storage.dtype.itemsize)
+            position += extents[storage.key].size
+        if position > self.path.stat().st_size:
+            raise truncated(self.path)
+        return extents
+
+
+def _zip_members(path: Path) -> dict[str, _Extent]:
+    """Where each member's bytes lie, by its name within the archive's one folder."""
+    members = {}
+    with path.open("rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                entries = {e.filename.partition("/")[2]: e for e in archive.infolist()}
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError) as error:
+            raise truncated(path) from error  # the directory is the last thing written
+        if "constants.pkl" in entries:
+            raise InputError(f"{path} is a TorchScript program; give the checkpoint it came from")
+        if "data.pkl" not in entries or any(entry.compress_type for entry in entries.values()):
+            raise InputError(
+                f"{path} is a zip archive that torch.save didn't write; unpack it first"
+            )
+        for name, entry in entries.items():
+            if not 0 <= entry.header_offset <= path.stat().st_size - _ZIP_ENTRY.size:
+                raise damaged(path, "its directory points outside it")
+            file.seek(entry.header_offset)
+            start = sum(_ZIP_ENTRY.unpack(file.read(_ZIP_ENTRY.size)), file.tell())
+            members[name] = _Extent(start, entry.file_size, entry.CRC)
+            if name == "byteorder" and file.seek(start) and file.read(3) == b"big":
+                raise _big_endian(path)
+    return members
+
+
+def _big_endian(path: Path) -> InputError:
+    return InputError(f"{path} is big-endian; load and save it on a little-endian machine")
