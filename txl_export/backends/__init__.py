@@ -1,0 +1,15 @@
+"""Ways to run a bundle, behind one interface. Each loads its libraries only when it is opened."""
+
+from txl_export.backends.backend import Backend, State
+from txl_export.backends.prediction import Distribution, Prediction
+from txl_export.backends.registry import BackendOptions, default_threads, open_backend
+
+__all__ = [
+    "Backend",
+    "BackendOptions",
+    "Distribution",
+    "Prediction",
+    "State",
+    "default_threads",
+    "open_backend",
+]

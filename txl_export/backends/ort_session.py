@@ -1,0 +1,48 @@
+"""Opens ONNX Runtime sessions, and makes sure that they run where they were asked to."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from txl_export.errors import UnavailableError
+from txl_export.optional import require
+
+CPU = "CPUExecutionProvider"
+_ERRORS_ONLY = 3
+
+
+def runtime() -> Any:
+    # It has to be set before the library starts. A user's own setting wins.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    onnxruntime = require("onnxruntime", "running a bundle")
+    onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
+    return onnxruntime
+
+
+def open_session(graph: Path, threads: int, providers: list[Any] | None = None) -> Any:
+    """A session on the first of `providers`, or an error. The default is the CPU."""
+    onnxruntime, providers = runtime(), providers or [CPU]
+    wanted = providers[0] if isinstance(providers[0], str) else providers[0][0]
+    if wanted not in onnxruntime.get_available_providers():
+        raise UnavailableError(
+            f"this ONNX Runtime has no {wanted}; install onnxruntime-gpu in its place"
+        )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _ERRORS_ONLY
+    # The body and each cluster have their own threads, which must not spin while another runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        session = onnxruntime.InferenceSession(
+            str(graph), options, providers=providers, enable_fallback=False
+        )
+    except Exception as error:  # its exceptions have no narrower common base
+        reason = " ".join(str(error).split())[:300]
+        raise UnavailableError(
+            f"{wanted} can't load {graph.name} ({reason}); run: txl-export doctor"
+        ) from error
+    if session.get_providers()[0] != wanted:
+        raise UnavailableError(
+            f"{wanted} didn't start, and ONNX Runtime would have run on the CPU instead; run: txl-export doctor"
+        )
+    return session

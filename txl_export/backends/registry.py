@@ -1,0 +1,68 @@
+"""Backends by name."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from txl_export import limits
+from txl_export.backends.backend import Backend
+from txl_export.backends.ort_cpu import OrtBackend
+from txl_export.backends.source import load_source
+from txl_export.bundle import Bundle
+from txl_export.errors import InputError
+
+
+@dataclass(frozen=True)
+class BackendOptions:
+    threads: int
+    engine: Path | None = None  # the engine's file or folder, for TensorRT
+    checkpoint: str | os.PathLike[str] | None = None  # where the checkpoint is now, for eager
+
+
+def default_threads() -> int:
+    """The cores that this process may use, not counting a core's second hardware thread."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
+    return len(cores)
+
+
+def _eager(bundle: Bundle, options: BackendOptions, device: str) -> Backend:
+    model = load_source(bundle, options.checkpoint).model()
+    from txl_export.backends.eager import EagerBackend
+
+    return EagerBackend(model, bundle.contract, options.threads, device)
+
+
+BACKENDS: dict[str, Callable[[Bundle, BackendOptions], Backend]] = {
+    "onnxruntime": lambda bundle, options: OrtBackend(bundle, options.threads),
+    "onnxruntime-whole": lambda bundle, options: OrtBackend(bundle, options.threads, whole=True),
+    "eager": lambda bundle, options: _eager(bundle, options, "cpu"),
+    "eager-cuda": lambda bundle, options: _eager(bundle, options, "cuda"),
+}
+
+
+def open_backend(
+    bundle: Bundle,
+    name: str | None = None,
+    *,
+    threads: int | None = None,
+    engine: str | os.PathLike[str] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Backend:
+    """The default is TensorRT if an engine is given, and ONNX Runtime on the CPU otherwise."""
+    name = name or ("tensorrt" if engine else "onnxruntime")
+    if name not in BACKENDS:
+        raise InputError(f"there is no backend {name!r}; choose from {', '.join(BACKENDS)}")
+    if (name == "tensorrt") != bool(engine):
+        raise InputError("--engine and the tensorrt backend go together; give both or neither")
+    threads = limits.check_range(
+        "threads", default_threads() if threads is None else threads, 1, limits.MAX_THREADS
+    )
+    return BACKENDS[name](
+        bundle, BackendOptions(threads, Path(engine) if engine else None, checkpoint)
+    )

@@ -1,0 +1,44 @@
+"""Finds the checkpoint that a bundle was exported from."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from txl_export.bundle import Bundle
+from txl_export.errors import InputError
+from txl_export.optional import require
+
+if TYPE_CHECKING:
+    from txl_export.checkpoints import Checkpoint
+
+
+def load_source(bundle: Bundle, location: str | os.PathLike[str] | None = None) -> Checkpoint:
+    """The bundle's checkpoint, at its lengths: from `location`, or from where export found it."""
+    require("torch", "the eager reference")
+    from txl_export.checkpoints import load_checkpoint
+
+    source = bundle.manifest.source
+    options = source.options
+    try:
+        checkpoint = load_checkpoint(
+            location or source.location,
+            config=Path(options["config"]) if options.get("config") else None,
+            overrides=options.get("overrides"),
+        )
+    except InputError as error:
+        if location:
+            raise
+        raise InputError(
+            f"the bundle's checkpoint can't be loaded from {source.location}; give it with --checkpoint"
+        ) from error
+    if checkpoint.fingerprint() != source.fingerprint:
+        raise InputError(
+            f"{checkpoint.source} doesn't hold the weights that this bundle was exported from; "
+            "give the right one with --checkpoint"
+        )
+    # The lengths come from the bundle, but conventions from the checkpoint, so that both are checked.
+    config = bundle.contract.config
+    lengths = config.segment_len, config.mem_len, config.clamp_len, config.same_length
+    return checkpoint.with_config(checkpoint.config.with_lengths(*lengths))

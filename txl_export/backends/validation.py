@@ -1,0 +1,90 @@
+"""Checks on what is about to reach a runtime, where a bad id would read stray memory or wrap."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from txl_export.bundle.contract import Contract
+from txl_export.bundle.memory import Floats, Ints
+from txl_export.errors import InputError
+
+
+def check_ids(values: ArrayLike, vocab_size: int) -> Ints:
+    ids = _whole_numbers(values, "ids")
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+        bad = ids[(ids < 0) | (ids >= vocab_size)][0]
+        raise InputError(
+            f"id {bad} is outside the vocabulary; give ids from 0 to {vocab_size - 1}, "
+            "made with this model's tokenizer"
+        )
+    return np.asarray(ids, np.int64, order="C")
+
+
+def check_embeddings(values: ArrayLike, d_model: int) -> Floats:
+    embeddings = _array(values, "embeddings")
+    if embeddings.dtype.kind != "f" or embeddings.shape[-1:] != (d_model,):
+        raise InputError(
+            f"this model takes embeddings, not {embeddings.dtype} of shape {embeddings.shape}; "
+            f"give floats whose last axis is {d_model}"
+        )
+    with np.errstate(over="ignore"):
+        narrowed = np.ascontiguousarray(embeddings, np.float32)
+    if not np.isfinite(narrowed).all():
+        raise InputError(
+            "the embeddings hold NaN or infinity, which would spoil the memory; remove them"
+        )
+    return narrowed
+
+
+def check_inputs(contract: Contract, values: ArrayLike, axes: tuple[str, ...]) -> NDArray[Any]:
+    """Ids with these axes, or embeddings with d_model after them, as the graph wants."""
+    inputs: NDArray[Any]
+    if contract.input == "tokens":
+        inputs = check_ids(values, contract.config.vocab_size)
+    else:
+        inputs, axes = check_embeddings(values, contract.config.d_model), (*axes, "d_model")
+    if inputs.ndim != len(axes):
+        raise InputError(
+            f"the {contract.input} have shape {inputs.shape}; give [{', '.join(axes)}]"
+        )
+    return inputs
+
+
+def check_segment(contract: Contract, values: ArrayLike, batch: int) -> NDArray[Any]:
+    segment = check_inputs(contract, values, ("batch", "length"))
+    if len(segment) != batch:
+        raise InputError(
+            f"the segment has {len(segment)} rows; give one for each of {batch} streams"
+        )
+    contract.check_segment_len(segment.shape[1])
+    return segment
+
+
+def check_lengths(values: ArrayLike | None, batch: int, length: int) -> Ints:
+    if values is None:
+        return np.full(batch, length, np.int64)
+    lengths = _whole_numbers(values, "lengths")
+    if lengths.shape != (batch,) or lengths.min() < 0 or lengths.max() > length:
+        raise InputError(
+            f"lengths don't fit the segment; give {batch} of them, each from 0 to {length}"
+        )
+    return lengths.astype(np.int64)
+
+
+def _array(values: ArrayLike, name: str) -> NDArray[Any]:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise InputError(
+            f"the {name} have rows of different lengths; give a rectangular array"
+        ) from error
+
+
+def _whole_numbers(values: ArrayLike, name: str) -> NDArray[Any]:
+    array = _array(values, name)
+    if array.size and array.dtype.kind not in "iu":
+        raise InputError(
+            f"the {name} are {array.dtype}, not integers; give whole numbers in an integer type"
+        )
+    return array

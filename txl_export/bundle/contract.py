@@ -1,0 +1,137 @@
+"""The graph contract: the name, type and shape of everything that an exported graph exchanges."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from txl_export import limits
+from txl_export.config import ModelConfig
+from txl_export.errors import InputError
+
+MemoryForm = Literal["kv", "hidden"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
+InputKind = Literal["tokens", "embeddings"]
+OutputKind = Literal["log_probs", "hidden"]
+
+BATCH, LENGTH = "batch", "length"
+LENGTHS, SEEN = "lengths", "seen"
+NEW = "new_"  # a prefix, so that inputs and outputs sort in the same order
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    def sized(self, batch: int, length: int = 1) -> tuple[int, ...]:
+        sizes = {BATCH: batch, LENGTH: length}
+        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
+
+
+@dataclass(frozen=True)
+class Contract:
+    config: ModelConfig
+    max_segment_len: int
+    memory: MemoryForm = "kv"
+    precision: Precision = "fp32"
+    input: InputKind = "tokens"
+    output: OutputKind = "log_probs"
+
+    def __post_init__(self) -> None:
+        limits.check_range("max_segment_len", self.max_segment_len, 1, limits.MAX_SEGMENT_LEN)
+        self.check_segment_len(self.config.segment_len)
+        choices = {
+            "memory": MemoryForm,
+            "precision": Precision,
+            "input": InputKind,
+            "output": OutputKind,
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in get_args(allowed):
+                raise InputError(
+                    f"{name} is {getattr(self, name)!r}; give one of {', '.join(get_args(allowed))}"
+                )
+
+    @property
+    def memory_dtype(self) -> str:
+        return {"fp16": "float16", "bf16": "bfloat16"}.get(self.precision, "float32")
+
+    @property
+    def capacity(self) -> int:
+        """The slots in each of model.onnx's memories."""
+        return self.capacity_for(self.max_segment_len)
+
+    def capacity_for(self, segment_len: int) -> int:
+        """A ring for what a segment can see and for the segment, then one slot for padding."""
+        return self.config.reach + segment_len + 1
+
+    def remembered(self, seen: int) -> int:
+        """How many states a stream's memory holds after `seen` tokens."""
+        return self.config.mem_len if self.config.zero_start else min(seen, self.config.mem_len)
+
+    def memory_names_of(self, layer: int) -> list[str]:
+        number = str(layer).zfill(max(2, len(str(self.config.n_layers - 1))))
+        return [f"mem_k_{number}", f"mem_v_{number}"] if self.memory == "kv" else [f"mem_{number}"]
+
+    @property
+    def memory_names(self) -> list[str]:
+        return [name for i in range(self.config.n_layers) for name in self.memory_names_of(i)]
+
+    def memory_shape(self, slots: int) -> tuple[int, ...]:
+        """One row of one memory tensor. Slots are always the last axis but one."""
+        config = self.config
+        return (
+            (config.n_heads, slots, config.d_head)
+            if self.memory == "kv"
+            else (slots, config.d_model)
+        )
+
+    @property
+    def state_bytes(self) -> int:
+        """The state of one stream."""
+        width = 4 if self.memory_dtype == "float32" else 2
+        return 8 + len(self.memory_names) * math.prod(self.memory_shape(self.capacity)) * width
+
+    @property
+    def states(self) -> list[TensorSpec]:
+        shape = (BATCH, *self.memory_shape(self.capacity))
+        memories = [TensorSpec(name, self.memory_dtype, shape) for name in self.memory_names]
+        return [TensorSpec(SEEN, "int64", (BATCH, 1)), *memories]
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        if self.input == "tokens":
+            segment = TensorSpec("tokens", "int64", (BATCH, LENGTH))
+        else:
+            segment = TensorSpec("embeddings", "float32", (BATCH, LENGTH, self.config.d_model))
+        return [segment, TensorSpec(LENGTHS, "int64", (BATCH, 1)), *self.states]
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        width = self.config.vocab_size if self.output == "log_probs" else self.config.d_model
+        states = [TensorSpec(NEW + state.name, state.dtype, state.shape) for state in self.states]
+        return [TensorSpec(self.output, "float32", (BATCH, LENGTH, width)), *states]
+
+    def check_segment_len(self, segment_len: int | None) -> int:
+        """The segment length to use: this one if the graph can take it, or the default."""
+        if segment_len is None:
+            return self.config.segment_len
+        limits.check_range("the segment length", segment_len, 1, limits.MAX_SEGMENT_LEN)
+        if segment_len > self.max_segment_len:
+            raise InputError(
+                f"a segment of {segment_len} tokens is over the maximum of {self.max_segment_len}; "
+                f"use a shorter one, or export with --max-segment-len {segment_len}"
+            )
+        return segment_len
+
+    def check_batch(self, batch: int) -> int:
+        limits.check_range("the batch size", batch, 1, limits.MAX_BATCH)
+        limits.check_fits(
+            f"the state of {batch:,} streams",
+            batch * self.state_bytes,
+            "use fewer streams or a shorter memory",
+        )
+        return batch

@@ -1,0 +1,17 @@
+"""The names in a bundle folder."""
+
+MANIFEST = "manifest.json"
+MODEL = "model.onnx"
+BODY = "body.onnx"
+WEIGHTS = "weights.bin"
+VOCABULARY = "vocab.json"
+RECORDING = "reference.npz"
+
+
+def cluster(index: int) -> str:
+    return f"cluster_{index}.onnx"
+
+
+def layer_scope(index: int) -> str:
+    """The prefix of a layer's nodes and weights inside the graphs."""
+    return f"layer_{index}/"

@@ -1,0 +1,85 @@
+"""A bundle on disk. Each file is checked against the manifest before its first use."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+
+from txl_export.bundle import files
+from txl_export.bundle.contract import Contract
+from txl_export.bundle.integrity import check_file, describe_file, digest_of, external_files
+from txl_export.bundle.manifest import FORMAT, Manifest, Source, holds_only
+from txl_export.errors import InputError
+from txl_export.jsonfile import read_json
+from txl_export.text import Tokenizer, tokenizer_from_dict
+
+_REMEDY = "export the bundle again"
+
+
+class Bundle:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        if self.folder.name in (files.MANIFEST, files.MODEL) and self.folder.is_file():
+            self.folder = self.folder.parent
+        if not os.path.isfile(self.folder / files.MANIFEST):  # noqa: PTH113 (never raises)
+            cause = f"has no {files.MANIFEST}" if os.path.lexists(self.folder) else "doesn't exist"
+            raise InputError(
+                f"{self.folder} is not a bundle: it {cause}; make one with: txl-export export CHECKPOINT -o BUNDLE"
+            )
+        self.manifest = Manifest.read(self.folder / files.MANIFEST)
+        self.contract = self.manifest.contract
+        self._checked: dict[str, Path] = {}
+
+    @classmethod
+    def seal(cls, folder: Path, contract: Contract, source: Source) -> Bundle:
+        """Write the manifest for the files that are in a folder."""
+        listed = {
+            path.name: describe_file(path)
+            for path in sorted(folder.iterdir())
+            if path.name != files.MANIFEST
+        }
+        Manifest(contract, source, listed).write(folder / files.MANIFEST)
+        return cls(folder)
+
+    @staticmethod
+    def is_bundle(folder: Path) -> bool:
+        return holds_only(folder, files.MANIFEST, FORMAT)
+
+    @property
+    def graph_id(self) -> str:
+        """Identifies model.onnx and its weights, and so what an engine was built from."""
+        return digest_of([self.manifest.files.get(name) for name in (files.MODEL, files.WEIGHTS)])
+
+    def path(self, name: str) -> Path:
+        """A file of the bundle, checked. For a graph, so are the weights that it refers to."""
+        if name not in self._checked:
+            if name not in self.manifest.files:
+                raise InputError(f"the manifest of {self.folder} doesn't list {name}; {_REMEDY}")
+            path = check_file(self.folder, name, self.manifest.files[name], _REMEDY)
+            if path.suffix == ".onnx":
+                if strays := external_files(path.read_bytes()) - {files.WEIGHTS.encode()}:
+                    stray = min(strays).decode(errors="replace")
+                    raise InputError(
+                        f"{path} refers to {stray!r}, which is not part of the bundle; {_REMEDY}"
+                    )
+                self.path(files.WEIGHTS)
+            self._checked[name] = path
+        return self._checked[name]
+
+    def verify(self) -> None:
+        for name in self.manifest.files:
+            self.path(name)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if files.VOCABULARY not in self.manifest.files:
+            return None
+        return tokenizer_from_dict(read_json(self.path(files.VOCABULARY)))
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(
+                f"{self.folder} has no vocabulary, so it can't use text; give ids, or export with --vocab"
+            )
+        return self.tokenizer

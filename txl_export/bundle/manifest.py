@@ -1,0 +1,118 @@
+"""manifest.json: what a bundle is, where it came from and which files make it up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from txl_export.bundle.contract import Contract
+from txl_export.bundle.integrity import digest_of
+from txl_export.config import ModelConfig
+from txl_export.errors import InputError
+from txl_export.jsonfile import read_json, write_json
+from txl_export.version import VERSION
+
+FORMAT = "txl-export bundle"
+FORMAT_VERSION = 1
+_GRAPH_CHOICES = ("max_segment_len", "memory", "precision", "input", "output")
+
+
+@dataclass(frozen=True)
+class Source:
+    """The checkpoint behind a bundle. Nothing needs it to exist any more."""
+
+    family: str
+    location: str
+    fingerprint: str
+    lengths: str  # "evaluation", "training" or "given"
+    random_weights: bool = False
+    options: dict[str, Any] = field(default_factory=dict)  # what else loading it took
+
+
+@dataclass(frozen=True)
+class Manifest:
+    contract: Contract
+    source: Source
+    files: dict[str, dict[str, Any]]  # name: {"bytes", "sha256"}
+
+    def write(self, path: Path) -> None:
+        contract = self.contract
+        graph = {name: getattr(contract, name) for name in _GRAPH_CHOICES} | {
+            # These follow from the rest. They are spelt out for runtimes in other languages.
+            "capacity": contract.capacity,
+            "state_bytes": contract.state_bytes,
+            "inputs": [asdict(spec) for spec in contract.inputs],
+            "outputs": [asdict(spec) for spec in contract.outputs],
+        }
+        content = {
+            "model": contract.config.to_dict(),
+            "graph": graph,
+            "source": asdict(self.source),
+            "files": self.files,
+        }
+        write_sealed(path, FORMAT, FORMAT_VERSION, content)
+
+    @classmethod
+    def read(cls, path: Path) -> Manifest:
+        document = read_sealed(path, FORMAT, FORMAT_VERSION)
+        try:
+            choices = {name: document["graph"][name] for name in _GRAPH_CHOICES}
+            contract = Contract(ModelConfig.from_dict(document["model"]), **choices)
+            files = {
+                name: {key: file[key] for key in ("bytes", "sha256")}
+                for name, file in document["files"].items()
+            }
+            return cls(contract, Source(**document["source"]), files)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is malformed ({error!r}); export the bundle again") from error
+
+
+def write_sealed(path: Path, format_name: str, version: int, content: Mapping[str, Any]) -> None:
+    """Write JSON that states its format and carries a checksum of itself."""
+    document = {
+        "format": format_name,
+        "version": version,
+        "producer": f"txl-export {VERSION}",
+        **content,
+    }
+    write_json(path, document | {"checksum": digest_of(document)})
+
+
+def read_sealed(path: Path, format_name: str, newest: int) -> dict[str, Any]:
+    document = read_json(path)
+    check_format(document, format_name, newest, str(path))
+    if document.pop("checksum", None) != digest_of(document):
+        raise InputError(f"{path} was altered: its checksum differs; restore it, or make it again")
+    return document
+
+
+def check_format(document: Mapping[str, Any], format_name: str, newest: int, name: str) -> None:
+    version = document.get("version")
+    if document.get("format") != format_name or type(version) is not int or version < 1:
+        raise InputError(f"{name} does not belong to a {format_name}; check the path")
+    if version > newest:
+        raise InputError(
+            f"{name} has format version {version}, and this release reads up to {newest}; upgrade txl-export"
+        )
+
+
+def holds_only(folder: Path, manifest_name: str, format_name: str) -> bool:
+    """Whether a folder has a manifest of this format, and no file that the manifest doesn't list."""
+    try:
+        document = read_json(folder / manifest_name)
+    except InputError:
+        return False
+    listed = document.get("files")
+    present = {
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()
+    }
+    present = {
+        name for name in present if "__pycache__/" not in name and not name.endswith(".DS_Store")
+    }
+    return (
+        document.get("format") == format_name
+        and isinstance(listed, dict)
+        and present <= {manifest_name, *listed}
+    )

@@ -1,0 +1,87 @@
+"""A stream's memory in time order, and its place in the graph's ring buffers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from txl_export.bundle.contract import Contract
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int64]
+
+# NumPy has no bfloat16, so those rings hold bit patterns.
+_STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """All that one stream remembers, independent of backend and capacity.
+
+    `tensors` follows `Contract.memory_names`, oldest state first. In the hidden form they are the
+    reference model's memories for one row, [remembered, d_model]; in the kv form they are
+    [heads, remembered, d_head].
+    """
+
+    seen: int
+    tensors: list[Floats]
+
+    @classmethod
+    def fresh(cls, contract: Contract) -> "Memory":
+        zeros = np.broadcast_to(np.float32(0), contract.memory_shape(contract.remembered(0)))
+        return cls(0, [zeros] * len(contract.memory_names))
+
+
+def to_rings(contract: Contract, memories: Sequence[Memory], capacity: int) -> list[NDArray[Any]]:
+    """The graph's memory inputs, one row for each memory."""
+    shape = (len(memories), *contract.memory_shape(capacity))
+    rings = [_aligned_zeros(shape, _STORAGE[contract.memory_dtype]) for _ in contract.memory_names]
+    for row, memory in enumerate(memories):
+        runs = _runs(memory.seen, contract.remembered(memory.seen), capacity) if memory.seen else []
+        for ring, tensor in zip(rings, memory.tensors, strict=True):
+            for slots, states in runs:
+                ring[row, ..., slots, :] = _narrow(tensor[..., states, :], ring.dtype)
+    return rings
+
+
+def from_rings(contract: Contract, rings: Sequence[NDArray[Any]], row: int, seen: int) -> Memory:
+    """One row of the graph's memory outputs."""
+    runs = _runs(seen, contract.remembered(seen), rings[0].shape[-2])
+    joined = (
+        np.concatenate([ring[row, ..., slots, :] for slots, _ in runs], axis=-2) for ring in rings
+    )
+    return Memory(seen, [_widen(tensor) for tensor in joined])
+
+
+def _runs(seen: int, count: int, capacity: int) -> list[tuple[slice, slice]]:
+    """Where the last `count` states lie: token p is in slot p mod (capacity - 1)."""
+    ring = capacity - 1
+    start = (seen - count) % ring
+    first = min(count, ring - start)
+    return [
+        (slice(start, start + first), slice(0, first)),
+        (slice(0, count - first), slice(first, count)),
+    ]
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+    """Zeros that start on a cache line, so that vector loads don't straddle two."""
+    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(n_bytes + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + n_bytes].view(dtype).reshape(shape)
+
+
+def _narrow(values: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:
+    if dtype != np.uint16:
+        return values
+    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+    return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # round to nearest, ties to even
+
+
+def _widen(values: NDArray[Any]) -> Floats:
+    if values.dtype == np.uint16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)

@@ -1,0 +1,97 @@
+"""How reduced precision is written for any runtime, and for ONNX Runtime on a CPU.
+
+Both read the same stored weights.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from txl_export.export.builder import GraphBuilder, Operand
+from txl_export.export.quantization import INT4_BLOCK
+from txl_export.export.weights import Weight
+
+_FLOAT, _BFLOAT16 = int(ir.DataType.FLOAT), int(ir.DataType.BFLOAT16)
+_MOVES_DATA = {"Cast", "Concat", "Gather", "Reshape", "ScatterND", "Shape", "Transpose"}
+
+
+class PortableBuilder(GraphBuilder):
+    """Quantized weights go through DequantizeLinear, which TensorRT and ONNX Runtime both fuse."""
+
+    def translate(self, node: ir.Node, inputs: Sequence[Operand | None]) -> ir.Value:
+        quantized = [x for x in inputs if isinstance(x, Weight) and x.scales is not None]
+        if not quantized:
+            return super().translate(node, inputs)
+        (weight,) = quantized
+        first, *others = (self.value(x) for x in inputs if x is not None and x is not weight)
+        if node.op_type == "Gather":
+            return self.look_up(weight, first)
+        assert node.op_type in ("MatMul", "Gemm"), node
+        product = self.product(first, weight, transposed=bool(node.attributes.get_int("transB")))
+        return self.op("Add", product, *others) if others else product
+
+    def look_up(self, table: Weight, ids: ir.Value) -> ir.Value:
+        return self.op(
+            "Gather", self.op("DequantizeLinear", table, self.scales(table), axis=0), ids, axis=0
+        )
+
+    def product(self, rows: ir.Value, weight: Weight, transposed: bool) -> ir.Value:
+        scales = self.scales(weight)
+        if transposed:
+            return self.op(
+                "Gemm", rows, self.op("DequantizeLinear", weight, scales, axis=0), transB=1
+            )
+        if weight.data.dtype == ir.DataType.INT8:
+            return self.op("MatMul", rows, self.op("DequantizeLinear", weight, scales, axis=1))
+        if padding := -weight.shape[0] % INT4_BLOCK:
+            rows = self.op("Pad", rows, self.constant([0, 0, 0, padding], np.int64))
+        matrix = self.op("DequantizeLinear", weight, scales, axis=0, block_size=INT4_BLOCK)
+        return self.op("MatMul", rows, matrix)
+
+    def scales(self, weight: Weight) -> ir.Value:
+        assert weight.scales is not None
+        return self.initializer(weight.scales)
+
+
+class CpuBuilder(PortableBuilder):
+    """Integer products for int8, and fp32 arithmetic on bf16 values, for which CPUs lack kernels."""
+
+    def translate(self, node: ir.Node, inputs: Sequence[Operand | None]) -> ir.Value:
+        if node.outputs[0].dtype != ir.DataType.BFLOAT16 or node.op_type in _MOVES_DATA:
+            return super().translate(node, inputs)
+        widened = [
+            self.op("Cast", copy, to=_FLOAT)
+            if x is not None and x.dtype == ir.DataType.BFLOAT16
+            else copy
+            for x, copy in zip(node.inputs, inputs, strict=True)
+        ]
+        return self.op("Cast", super().translate(node, widened), to=_BFLOAT16)
+
+    def look_up(self, table: Weight, ids: ir.Value) -> ir.Value:
+        rows = self.op("Cast", self.op("Gather", table, ids, axis=0), to=_FLOAT)
+        scales = self.op("Gather", self.scales(table), ids, axis=0)
+        return self.op("Mul", rows, self.op("Unsqueeze", scales, self.constant([-1], np.int64)))
+
+    def product(self, rows: ir.Value, weight: Weight, transposed: bool) -> ir.Value:
+        if weight.data.dtype != ir.DataType.INT8:
+            return super().product(rows, weight, transposed)
+        # Each token has its own scale. ONNX Runtime's dynamic quantization has one per tensor,
+        # which would make a stream depend on its neighbours and on its own later tokens.
+        signed = (source := rows.producer()) is None or source.op_type != "Relu"
+        levels, zero = (127, 128) if signed else (255, 0)
+        peak = self.op(
+            "ReduceMax", self.op("Abs", rows) if signed else rows, self.constant([-1], np.int64)
+        )
+        step = self.op(
+            "Max",
+            self.op("Div", peak, self.constant(levels, np.float32)),
+            self.constant(1e-20, np.float32),
+        )
+        zero_point = self.constant(zero, np.uint8)
+        integers = self.op(
+            "QuantizeLinear", self.op("Div", rows, step), self.constant(1, np.float32), zero_point
+        )
+        matrix = self.op("Transpose", weight, perm=[1, 0]) if transposed else weight
+        sums = self.op("Cast", self.op("MatMulInteger", integers, matrix, zero_point), to=_FLOAT)
+        return self.op("Mul", self.op("Mul", sums, self.scales(weight)), step)
