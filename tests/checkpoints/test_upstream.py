@@ -36,6 +36,13 @@ def test_the_folder_leads_to_the_same_weights(name):
     assert by_folder.fingerprint() == by_file.fingerprint()
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_config_can_be_given_back_as_overrides(name):
+    first = load_checkpoint(expected(name)[0])
+    again = load_checkpoint(first.source, overrides=first.config.to_dict())
+    assert (again.config, again.fingerprint()) == (first.config, first.fingerprint())
+
+
 @pytest.mark.parametrize("name", ["hf-safetensors", "hf-bin-prenorm"])
 def test_hugging_face_encodings(name):
     path, record = expected(name)

@@ -29,7 +29,7 @@ class Contents:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The config.json beside the weights, if there is one."""
-        return json_beside(self.path, "config.json")
+        return json_in(self.path.parent, "config.json")
 
     def has(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.tensors)
@@ -41,9 +41,9 @@ def open_contents(path: Path) -> Contents:
     return _open_file(path)
 
 
-def json_beside(path: Path, name: str) -> dict[str, Any]:
-    sibling = path.with_name(name)
-    return read_checked_json(sibling) if sibling.exists() else {}
+def json_in(folder: Path, name: str) -> dict[str, Any]:
+    """An optional JSON file; empty if it is absent."""
+    return read_checked_json(folder / name) if (folder / name).exists() else {}
 
 
 def read_checked_json(path: Path) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from txl_export.checkpoints.contents import json_in
+from txl_export.checkpoints.foreign import refuse_other_model_type
 from txl_export.errors import InputError
 
 # In order of preference, where a folder has several.
@@ -64,6 +66,7 @@ def _in_folder(folder: Path) -> Path:
             raise InputError(
                 f"{place} holds {len(found)} checkpoints ({found[0]!r} to {found[-1]!r}); name one"
             )
+    refuse_other_model_type(json_in(folder, "config.json"), folder)
     raise InputError(
         f"{folder} holds no checkpoint; give a folder with model.safetensors, pytorch_model.bin, "
         "model.pt, checkpoint_best.pt or a TensorFlow .index file, or name the file"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from txl_export.checkpoints.contents import json_beside
+from txl_export.checkpoints.contents import json_in
 from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.vocabulary_files import Symbols, Vocabulary, read_vocabulary
 from txl_export.config import ModelConfig
@@ -19,10 +19,9 @@ _PADDING = 8  # NVIDIA rounds the size of GPT-2's vocabulary up to a multiple of
 
 
 def find_vocabulary(
-    weights: Path, names: Sequence[str] = _CORPUS_FILES, *, nearby: bool = True
+    folder: Path, names: Sequence[str] = _CORPUS_FILES, *, nearby: bool = True
 ) -> Path | None:
-    """The first of `names` beside the weights or, with `nearby`, in a data folder next to them."""
-    folder = weights.parent
+    """The first of `names` in `folder` or, with `nearby`, in a data folder in or beside it."""
     places = [folder, folder / "data", folder.parent / "data"] if nearby else [folder]
     return next((p / name for p in places for name in names if (p / name).exists()), None)
 
@@ -33,7 +32,7 @@ def choose_tokenizer(
     """From the user's vocabulary, or else the checkpoint's own. `moses` is Hugging Face's habit."""
     source = options.vocab or own
     if isinstance(source, Path) and source.is_dir():
-        folder, source = source, find_vocabulary(source / "any", _ANY_FILES, nearby=False)
+        folder, source = source, find_vocabulary(source, _ANY_FILES, nearby=False)
         if source is None:
             raise InputError(f"{folder} holds no vocabulary; give --vocab the file itself")
     if source is None:
@@ -62,7 +61,7 @@ def _from_symbols(
     _check_size(path, len(found.symbols), vocab_size)
     if corpus:
         found = dataclasses.replace(found, corpus=corpus, lower_case=None)
-    recorded = found.corpus or json_beside(path, "corpus-info.json").get("dataset")
+    recorded = found.corpus or json_in(path.parent, "corpus-info.json").get("dataset")
     convention = guess_corpus(found.symbols, recorded)
     if convention is None:
         raise InputError(f"{path} doesn't show how its corpus was split into tokens; give --corpus")
@@ -71,10 +70,10 @@ def _from_symbols(
 
 def _hugging_face_tokenizer(path: Path, found: Symbols, vocab_size: int) -> Tokenizer:
     # Its tokenizer takes these from the JSON files, and ignores the pickle's copies of them.
-    settings = json_beside(path, "tokenizer_config.json")
+    settings = json_in(path.parent, "tokenizer_config.json")
     if settings.get("delimiter") == "":
         raise InputError(f"{path} is for a tokenizer with an empty delimiter; give --corpus")
-    added = {str(i): word for word, i in json_beside(path, "added_tokens.json").items()}
+    added = {str(i): word for word, i in json_in(path.parent, "added_tokens.json").items()}
     if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
         added |= {index: _content(token) for index, token in decoder.items()}
     symbols = list(found.symbols)

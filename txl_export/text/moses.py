@@ -39,7 +39,7 @@ class MosesSplitter:
         blocks = self._blocks.feed(text.replace("\t", " "))
         if final:
             blocks.append(self._blocks.flush())
-        words = []
+        words: list[str] = []
         for block in blocks:
             for index, part in enumerate(self._protected.split(block)):
                 words += [part] if index % 2 else self._split(part.strip())

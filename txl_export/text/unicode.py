@@ -21,10 +21,7 @@ class TextReader:
         self._line = 1
 
     def feed(self, piece: str | bytes, *, final: bool = False) -> str:
-        if isinstance(piece, str):
-            text = self._decode(b"", final=True) + piece
-        else:
-            text = self._decode(piece, final)
+        text = self._decode(piece, final)
         if text and self._is_first:
             text, self._is_first = text.removeprefix("\ufeff"), False
         text = self._newlines.decode(text, final)
@@ -39,7 +36,9 @@ class TextReader:
         self._line += text.count("\n")
         return text
 
-    def _decode(self, data: bytes, final: bool) -> str:
+    def _decode(self, data: str | bytes, final: bool) -> str:
+        if isinstance(data, str):
+            return self._decode(b"", final=True) + data
         if self._decoder is None:
             data = self._start = self._start + data
             if not data or (len(data) < _SIGNATURE_BYTES and not final):

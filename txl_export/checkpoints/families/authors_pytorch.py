@@ -19,7 +19,7 @@ def load(contents: Contents, options: Options) -> Checkpoint:
     described = describe(contents, options)
     settings = {"reversed_clusters": True} | described.settings
     config, weights = read_model(Claims(contents), Layout(), settings)
-    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path))
+    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path.parent))
     return Checkpoint(
         config,
         weights,

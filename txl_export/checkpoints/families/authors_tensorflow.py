@@ -53,7 +53,7 @@ def load(contents: Contents, options: Options) -> Checkpoint:
         plan[ours] = joined([claims.claim(theirs, shape=shape)], -1, *heads)
     plan["inv_freq"] = partial(inverse_frequencies, config.d_model)
     weights = claims.read_all(plan, config)
-    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path))
+    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path.parent))
     lengths = options.lengths("unknown")
     return Checkpoint(config, weights, NAME, str(contents.path), lengths, tokenizer)
 

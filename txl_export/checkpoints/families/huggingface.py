@@ -49,7 +49,7 @@ def load(contents: Contents, options: Options) -> Checkpoint:
         claims.ignore(r"score\.weight")  # a sequence classifier's
         settings |= {"tie_weights": True, "tie_projs": [True] * limits.MAX_CLUSTERS}
     config, weights = read_model(claims, layout, settings)
-    vocabulary = find_vocabulary(contents.path, _VOCABULARIES, nearby=False)
+    vocabulary = find_vocabulary(contents.path.parent, _VOCABULARIES, nearby=False)
     return Checkpoint(
         config,
         weights,

@@ -54,7 +54,9 @@ def load(contents: Contents, options: Options) -> Checkpoint:
         NAME,
         str(contents.path),
         options.lengths(record["lengths"]),
-        choose_tokenizer(config, options, find_vocabulary(path, [_VOCABULARY], nearby=False)),
+        choose_tokenizer(
+            config, options, find_vocabulary(path.parent, [_VOCABULARY], nearby=False)
+        ),
         random_weights,
         has_head=has_head,
     )

@@ -32,7 +32,7 @@ def load(contents: Contents, options: Options) -> Checkpoint:
         own = pickled_vocabulary(contents.path, contents.extras)
         tokenizer = choose_tokenizer(config, options, own)
     else:
-        tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path))
+        tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path.parent))
     notes = described.notes
     if is_old:
         notes += ("this is NVIDIA's layout from before February 2020, with its narrower window",)

@@ -16,8 +16,10 @@ _WEB_PAGE = re.compile(r"<(!doctype html|html[\s>]|head>|body[\s>]|\?xml\s|!--\s
 _ARCHIVE = re.compile(
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar", re.DOTALL
 )
-# Protocols 0 and 1 have no header, but a pickle that calls something starts by naming it.
-_PICKLE = re.compile(rb"\x80[\x02-\x05]|c[\w.]+\n[\w.]+\n(\(|[pq][\x00\x01\d])")
+_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+# Protocols 0 and 1 have no header and can look like a list of words, so the name has to agree.
+_OLD_PICKLE = re.compile(rb"[(}\]c]")
+_PICKLE_SUFFIXES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 
 
 def sniff(path: Path) -> Format:
@@ -32,9 +34,9 @@ def sniff(path: Path) -> Format:
     # First, because the length that it starts with can look like any other format's signature.
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
-    if head.startswith(b"PK"):
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "torch-zip"
-    if _PICKLE.match(head):
+    if _PICKLE.match(head) or (path.suffix in _PICKLE_SUFFIXES and _OLD_PICKLE.match(head)):
         return "torch-legacy" if _TORCH_MAGIC in head[:32] else "pickle"
     if _ARCHIVE.match(head):
         raise InputError(f"{path} is a compressed file or a tar archive; unpack it first")
