@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
 
 from txl_export import limits
 from txl_export.config import ModelConfig
@@ -18,6 +18,7 @@ OutputKind = Literal["log_probs", "hidden"]
 BATCH, LENGTH = "batch", "length"
 LENGTHS, SEEN = "lengths", "seen"
 NEW = "new_"  # a prefix, so that inputs and outputs sort in the same order
+_CHOICES = ("max_segment_len", "memory", "precision", "input", "output")
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,19 @@ class Contract:
         width = self.config.vocab_size if self.output == "log_probs" else self.config.d_model
         states = [TensorSpec(NEW + state.name, state.dtype, state.shape) for state in self.states]
         return [TensorSpec(self.output, "float32", (BATCH, LENGTH, width)), *states]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _CHOICES} | {
+            # These follow from the rest. They are spelt out for runtimes in other languages.
+            "capacity": self.capacity,
+            "state_bytes": self.state_bytes,
+            "inputs": [asdict(spec) for spec in self.inputs],
+            "outputs": [asdict(spec) for spec in self.outputs],
+        }
+
+    @classmethod
+    def from_dict(cls, config: ModelConfig, values: dict[str, Any]) -> Contract:
+        return cls(config, **{name: values[name] for name in _CHOICES})
 
     def check_segment_len(self, segment_len: int | None) -> int:
         """The segment length to use: this one if the graph can take it, or the default."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
 from txl_export.bundle import files
 from txl_export.bundle.contract import Contract
@@ -32,14 +33,16 @@ class Bundle:
         self._checked: dict[str, Path] = {}
 
     @classmethod
-    def seal(cls, folder: Path, contract: Contract, source: Source) -> Bundle:
+    def seal(
+        cls, folder: Path, contract: Contract, source: Source, tolerance: float | None = None
+    ) -> Bundle:
         """Write the manifest for the files that are in a folder."""
         listed = {
             path.name: describe_file(path)
             for path in sorted(folder.iterdir())
             if path.name != files.MANIFEST
         }
-        Manifest(contract, source, listed).write(folder / files.MANIFEST)
+        Manifest(contract, source, listed, tolerance).write(folder / files.MANIFEST)
         return cls(folder)
 
     @staticmethod
@@ -66,6 +69,23 @@ class Bundle:
                 self.path(files.WEIGHTS)
             self._checked[name] = path
         return self._checked[name]
+
+    def describe(self) -> dict[str, Any]:
+        """For reports."""
+        contract, source = self.contract, self.manifest.source
+        return {
+            "kind": "bundle",
+            "path": str(self.folder),
+            "family": source.family,
+            "checkpoint": source.location,
+            "random_weights": source.random_weights,
+            "lengths_origin": source.lengths,
+            "parameters": contract.config.n_parameters,
+            "bytes": sum(file["bytes"] for file in self.manifest.files.values()),
+            "vocabulary": files.VOCABULARY in self.manifest.files,
+            "config": contract.config.to_dict(),
+            **contract.to_dict(),
+        }
 
     def verify(self) -> None:
         for name in self.manifest.files:

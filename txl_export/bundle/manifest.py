@@ -16,7 +16,6 @@ from txl_export.version import VERSION
 
 FORMAT = "txl-export bundle"
 FORMAT_VERSION = 1
-_GRAPH_CHOICES = ("max_segment_len", "memory", "precision", "input", "output")
 
 
 @dataclass(frozen=True)
@@ -36,21 +35,15 @@ class Manifest:
     contract: Contract
     source: Source
     files: dict[str, dict[str, Any]]  # name: {"bytes", "sha256"}
+    tolerance: float | None = None  # for parity, if export was given one
 
     def write(self, path: Path) -> None:
-        contract = self.contract
-        graph = {name: getattr(contract, name) for name in _GRAPH_CHOICES} | {
-            # These follow from the rest. They are spelt out for runtimes in other languages.
-            "capacity": contract.capacity,
-            "state_bytes": contract.state_bytes,
-            "inputs": [asdict(spec) for spec in contract.inputs],
-            "outputs": [asdict(spec) for spec in contract.outputs],
-        }
         content = {
-            "model": contract.config.to_dict(),
-            "graph": graph,
+            "model": self.contract.config.to_dict(),
+            "graph": self.contract.to_dict(),
             "source": asdict(self.source),
             "files": self.files,
+            "tolerance": self.tolerance,
         }
         write_sealed(path, FORMAT, FORMAT_VERSION, content)
 
@@ -58,13 +51,14 @@ class Manifest:
     def read(cls, path: Path) -> Manifest:
         document = read_sealed(path, FORMAT, FORMAT_VERSION)
         try:
-            choices = {name: document["graph"][name] for name in _GRAPH_CHOICES}
-            contract = Contract(ModelConfig.from_dict(document["model"]), **choices)
+            contract = Contract.from_dict(
+                ModelConfig.from_dict(document["model"]), document["graph"]
+            )
             files = {
                 name: {key: file[key] for key in ("bytes", "sha256")}
                 for name, file in document["files"].items()
             }
-            return cls(contract, Source(**document["source"]), files)
+            return cls(contract, Source(**document["source"]), files, document["tolerance"])
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is malformed ({error!r}); export the bundle again") from error
 

@@ -19,7 +19,12 @@ _MOVES_DATA = {"Cast", "Concat", "Gather", "Reshape", "ScatterND", "Shape", "Tra
 class PortableBuilder(GraphBuilder):
     """Quantized weights go through DequantizeLinear, which TensorRT and ONNX Runtime both fuse."""
 
+    _dequantizes = False
+
     def translate(self, node: ir.Node, inputs: Sequence[Operand | None]) -> ir.Value:
+        if node.op_type == "Relu" and self._dequantizes:
+            # ONNX Runtime would fuse Relu with the product, and then dequantize on every step.
+            return self.op("Max", *inputs, self.constant(0, np.float32))
         quantized = [x for x in inputs if isinstance(x, Weight) and x.scales is not None]
         if not quantized:
             return super().translate(node, inputs)
@@ -37,7 +42,7 @@ class PortableBuilder(GraphBuilder):
         )
 
     def product(self, rows: ir.Value, weight: Weight, transposed: bool) -> ir.Value:
-        scales = self.scales(weight)
+        scales, self._dequantizes = self.scales(weight), True
         if transposed:
             return self.op(
                 "Gemm", rows, self.op("DequantizeLinear", weight, scales, axis=0), transB=1

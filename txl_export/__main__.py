@@ -1,0 +1,3 @@
+from txl_export.cli import main
+
+main()

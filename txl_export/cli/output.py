@@ -1,0 +1,124 @@
+"""Reports go to standard output; notes and progress go to standard error."""
+
+import json
+import math
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from txl_export.optional import installed
+from txl_export.progress import Progress
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Text with its control characters spelt out, so that a terminal shows them and obeys none."""
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in keep else c
+        for c in text
+    )
+
+
+def print_json(document: Any) -> None:
+    click.echo(json.dumps(_finite(document), indent=2, default=str))
+
+
+def note(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def print_fields(title: str, fields: Mapping[str, Any]) -> None:
+    """Plain lines that never wrap, so that paths and commands can be copied."""
+    shown = {name: value for name, value in fields.items() if value is not None}
+    click.secho(printable(title), bold=True)
+    width = max(map(len, shown), default=0)
+    for name, value in shown.items():
+        click.echo(printable(f"  {name:<{width}}  {_cell(value)}"))
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    click.secho(printable(title), bold=True)
+    cells = [[printable(_cell(value)) for value in row] for row in rows]
+    if not installed("rich"):  # a slim install
+        click.echo("\n".join("\t".join(row) for row in [headers, *cells]))
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    for header in headers:
+        table.add_column(Text(header), overflow="fold")
+    for row in cells:
+        table.add_row(*map(Text, row))
+    console = Console(width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+@contextmanager
+def stages() -> Iterator[Callable[[str, int, int], None]]:
+    """A progress bar whose label changes. Only a terminal gets one."""
+    if not sys.stderr.isatty() or not installed("rich"):
+        yield lambda stage, done, total: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress as Bars
+
+    # Drawn only when told, so that no thread of its own disturbs a timing.
+    with Bars(
+        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
+    ) as bars:
+        task, drawn_at, drawn_stage = bars.add_task(""), 0.0, ""
+
+        def update(stage: str, done: int, total: int) -> None:
+            nonlocal drawn_at, drawn_stage
+            if stage != drawn_stage:
+                bars.reset(task)
+            elif bars.get_time() - drawn_at < 0.1:
+                return
+            drawn_at, drawn_stage = bars.get_time(), stage
+            bars.update(
+                task,
+                description=escape(printable(stage)),
+                completed=done,
+                total=total,
+                refresh=True,
+            )
+
+        yield update
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Progress]:
+    with stages() as update:
+        update(description, 0, 1)
+        yield lambda done, total: update(description, done, total)
+
+
+def size(n_bytes: float) -> str:
+    unit = min(int(math.log(max(n_bytes, 1), 1000)), 3)
+    return f"{n_bytes / 1000**unit:,.{min(unit, 1)}f} {('B', 'kB', 'MB', 'GB')[unit]}"
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,114 @@
+"""What a reference says a segment should give, and how far a backend is from it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from txl_export.backends import Prediction, State
+from txl_export.bundle import Contract, Memory
+from txl_export.bundle.memory import Floats, Ints
+from txl_export.parity.scenario import Segment
+
+_POSITIONS_AT_ONCE = 32  # a whole segment of a large vocabulary would take gigabytes
+
+
+class Expected(ABC):
+    """One segment of a reference, which may know only a sample of the values."""
+
+    nll: Floats | None
+    before: list[Memory] | None = None  # the reference's memory going in, if it is known
+
+    @abstractmethod
+    def outputs(self, row: int, positions: slice) -> tuple[Floats, Ints, Ints | None]:
+        """Outputs [positions, columns], where each position's is largest, and the columns."""
+
+    @abstractmethod
+    def memory(self, row: int) -> list[Floats]:
+        """Each layer's new memory, [states, features]."""
+
+    @abstractmethod
+    def view(self, memory: Memory) -> list[Floats]:
+        """The same part of a backend's memory."""
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative errors are near 1.4 for unrelated values. NaN means that something wasn't finite."""
+
+    max_abs: float  # in nats, for log-probabilities
+    output: float  # RMS error over the standard deviation of the reference's outputs
+    memory: list[float]  # for each layer, the worst state's RMS error over the memory's RMS
+    top1: float  # the share of positions at which both favour the same token
+
+
+def by_layer(contract: Contract, memory: Memory) -> list[Floats]:
+    """Each layer's memory as [states, features], with keys and values side by side."""
+    if contract.memory == "hidden":
+        return memory.tensors
+    pairs = (np.concatenate(memory.tensors[i : i + 2]) for i in range(0, len(memory.tensors), 2))
+    return [pair.swapaxes(0, 1).reshape(-1, 2 * contract.config.d_attention) for pair in pairs]
+
+
+def outputs_of(contract: Contract, prediction: Prediction, row: int, positions: slice) -> Floats:
+    if contract.output == "hidden":
+        return prediction.hidden()[row, positions]
+    return prediction.log_probs(row, positions)
+
+
+def pieces(segment: Segment) -> Iterator[tuple[int, slice]]:
+    for row, length in enumerate(segment.lengths.tolist()):
+        for start in range(0, length, _POSITIONS_AT_ONCE):
+            yield row, slice(start, min(start + _POSITIONS_AT_ONCE, length))
+
+
+@np.errstate(all="ignore")
+def measure(state: State, prediction: Prediction, segment: Segment, expected: Expected) -> Errors:
+    largest, squares, spreads, agreed = [], [], [], []
+    for row, positions in pieces(segment):
+        wanted, favourites, columns = expected.outputs(row, positions)
+        got = outputs_of(state.contract, prediction, row, positions)
+        agreed.append(got.argmax(-1) == favourites)
+        # NaN outside the sampled columns is a miss too.
+        difference = (
+            (got if columns is None else got[:, columns]) - wanted + 0 * got.sum(-1, keepdims=True)
+        )
+        largest.append(np.abs(difference).max())
+        squares.append(np.square(difference).mean(-1))
+        spreads.append(wanted.var(-1))
+    # An untrained model's outputs hardly differ from each other, but round like any others.
+    spread = max(float(np.concatenate(spreads).mean()), 1.0)
+    output = np.sqrt(np.concatenate(squares).mean() / spread)
+    if expected.nll is not None:
+        # Losses take their own path through the adaptive softmax.
+        missed = np.abs(prediction.nll() - expected.nll)
+        largest.append(missed.max())
+        output = np.maximum(
+            output, np.sqrt(np.square(missed).sum() / segment.lengths.sum() / spread)
+        )
+
+    layers = []
+    for row, seen in enumerate(state.seen):
+        memory = state.memory(row)
+        if memory.seen == seen:
+            layers.append(
+                [
+                    _worst_state(*pair)
+                    for pair in zip(expected.view(memory), expected.memory(row), strict=True)
+                ]
+            )
+        else:
+            layers.append([np.inf] * state.contract.config.n_layers)
+    top1 = float(np.concatenate(agreed).mean())
+    return Errors(float(np.max(largest)), float(output), np.max(layers, axis=0).tolist(), top1)
+
+
+def _worst_state(got: Floats, wanted: Floats) -> float:
+    if got.shape != wanted.shape:
+        return np.inf
+    if not wanted.size:
+        return 0.0
+    sizes = np.square(wanted).mean(-1)
+    scale = sizes[sizes > 0].mean() if sizes.any() else 1.0  # a fresh memory's zeros set no scale
+    return float(np.sqrt(np.square(got - wanted).mean(-1).max() / scale))

@@ -1,0 +1,129 @@
+"""A sample of the reference's outputs, kept in the bundle so that parity needs no PyTorch."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from txl_export.bundle import Contract, Memory
+from txl_export.bundle.memory import Floats, Ints
+from txl_export.errors import InputError
+from txl_export.parity.expected import Expected, by_layer, pieces
+from txl_export.parity.scenario import Scenario
+from txl_export.progress import Progress, no_progress
+
+if TYPE_CHECKING:
+    from txl_export.reference import TransformerXL
+
+_COLUMNS, _STATES, _FEATURES = 16, 3, 32
+
+
+@dataclass(frozen=True)
+class Recording:
+    ids: Ints
+    lengths: Ints
+    columns: Ints  # the outputs that were kept at each position
+    features: Ints  # the features that were kept of each sampled state
+    outputs: Floats  # [segments, rows, length, columns]
+    favourites: Ints  # [segments, rows, length]
+    nll: Floats  # [segments, rows, length]
+    memory: Floats  # [segments, rows, layers, states, features]
+
+    @classmethod
+    def make(
+        cls,
+        model: TransformerXL,
+        contract: Contract,
+        scenario: Scenario,
+        progress: Progress = no_progress,
+    ) -> Recording:
+        from txl_export.parity.live import in_form, run_reference
+
+        config, shape = contract.config, scenario.ids[..., 1:].shape
+        spans = config.clusters if contract.output == "log_probs" else [range(config.d_model)]
+        columns = np.concatenate([_spread(span, max(2, _COLUMNS // len(spans))) for span in spans])
+        features = _spread(
+            range(2 * config.d_attention if contract.memory == "kv" else config.d_model), _FEATURES
+        )
+        recording = cls(
+            scenario.ids, scenario.lengths, columns, features,
+            outputs=np.zeros((*shape, len(columns)), np.float32),
+            favourites=np.zeros(shape, np.int64),
+            nll=np.zeros(shape, np.float32),
+            memory=np.zeros((*shape[:2], config.n_layers, _STATES * bool(config.mem_len), len(features)), np.float32),
+        )  # fmt: skip
+        steps = zip(
+            scenario.segments(contract),
+            run_reference(model, contract, scenario, one_step=False),
+            strict=True,
+        )
+        for index, (segment, live) in enumerate(steps):
+            for row, positions in pieces(segment):
+                values, favourites, _ = live.outputs(row, positions)
+                recording.outputs[index, row, positions] = values[:, columns]
+                recording.favourites[index, row, positions] = favourites
+            if live.nll is not None:
+                recording.nll[index, :, : live.nll.shape[1]] = live.nll
+            for row, memory in enumerate(live.hidden_memories):
+                layers = by_layer(contract, in_form(model, contract, _sample_states(memory)))
+                recording.memory[index, row] = np.stack(layers)[..., features]
+            progress(index + 1, len(scenario))
+        return recording
+
+    def save(self, path: Path) -> None:
+        np.savez_compressed(
+            path, **{field.name: getattr(self, field.name) for field in fields(self)}
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> Recording:
+        try:
+            with np.load(path, allow_pickle=False) as arrays:
+                return cls(**{field.name: arrays[field.name] for field in fields(cls)})
+        except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"{path} is not a recording ({error}); export the bundle again"
+            ) from error
+
+    @property
+    def scenario(self) -> Scenario:
+        return Scenario(self.ids, self.lengths)
+
+    def replay(self, contract: Contract) -> Iterator[Expected]:
+        return (_RecordedSegment(self, contract, index) for index in range(len(self.lengths)))
+
+
+class _RecordedSegment(Expected):
+    def __init__(self, recording: Recording, contract: Contract, index: int) -> None:
+        self._recording, self._contract, self._index = recording, contract, index
+        length = recording.lengths[index].max()
+        self.nll = recording.nll[index, :, :length] if contract.output == "log_probs" else None
+
+    def outputs(self, row: int, positions: slice) -> tuple[Floats, Ints, Ints]:
+        recording, at = self._recording, (self._index, row, positions)
+        return recording.outputs[at], recording.favourites[at], recording.columns
+
+    def memory(self, row: int) -> list[Floats]:
+        return list(self._recording.memory[self._index, row])
+
+    def view(self, memory: Memory) -> list[Floats]:
+        return [
+            layer[:, self._recording.features]
+            for layer in by_layer(self._contract, _sample_states(memory))
+        ]
+
+
+def _spread(span: range, count: int) -> Ints:
+    return np.unique(np.linspace(span.start, span.stop - 1, count).astype(np.int64))
+
+
+def _sample_states(memory: Memory) -> Memory:
+    """The oldest, the middle and the newest state."""
+    last = memory.tensors[0].shape[-2] - 1
+    states = [0, last // 2, last] if last >= 0 else []
+    return Memory(memory.seen, [tensor[..., states, :] for tensor in memory.tensors])

@@ -1,0 +1,108 @@
+"""The result of a parity run, and the tolerances that decide it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from txl_export.bundle import Memory
+from txl_export.bundle.memory import Ints
+from txl_export.parity.expected import Errors
+
+# On relative errors. docs/parity.md derives each from its format's rounding.
+TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.25, "int4": 0.9}
+
+
+@dataclass(frozen=True)
+class SegmentResult:
+    index: int
+    lengths: list[int]
+    drift: Errors  # the backend on its own memory
+    one_step: Errors | None  # the backend on the reference's memory
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first miss, with what it takes to run that step again."""
+
+    segment: int
+    kind: str  # "one-step" or "drift"
+    layer: int | None  # None: the memories are right and the output is not
+    error: float
+    memories: list[Memory] = field(repr=False)
+    inputs: NDArray[Any] = field(repr=False)
+    lengths: Ints = field(repr=False)
+    expected: Callable[[], dict[str, NDArray[Any]]] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    backend: str
+    device: str
+    precision: str
+    reference: str  # "eager" or "recorded"
+    reference_detail: str
+    tolerance: float
+    turnovers: float | None
+    random_weights: bool
+    segments: list[SegmentResult]
+    failure: Failure | None
+    reference_nll: float | None
+    backend_nll: float | None
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+    @property
+    def max_abs_error(self) -> float:
+        errors = [segment.drift.max_abs for segment in self.segments]
+        return math.nan if any(map(math.isnan, errors)) else max(errors)
+
+    @property
+    def perplexity_change(self) -> float | None:
+        """As a share of the reference's perplexity."""
+        if self.reference_nll is None or self.backend_nll is None:
+            return None
+        return math.expm1(min(self.backend_nll - self.reference_nll, 700))
+
+    @property
+    def summary(self) -> str:
+        if (failure := self.failure) is None:
+            turns = "" if self.turnovers is None else f", {self.turnovers:.1f} turns of the memory"
+            return (
+                f"passed against the {self.reference} reference: largest error "
+                f"{self.max_abs_error:.1e} over {len(self.segments)} segments{turns}"
+            )
+        place = (
+            "the last layer's output"
+            if failure.layer is None
+            else f"layer {failure.layer}'s memory"
+        )
+        miss = f"{failure.kind} error {failure.error:.1e} is over {self.tolerance:g}"
+        return (
+            f"FAILED against the {self.reference} reference at segment {failure.segment}, in {place}: "
+            f"{'a value is NaN' if math.isnan(failure.error) else miss}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        names = (
+            "passed",
+            "summary",
+            "backend",
+            "device",
+            "precision",
+            "reference",
+            "reference_detail",
+        )
+        names += ("tolerance", "turnovers", "random_weights", "max_abs_error")
+        names += ("reference_nll", "backend_nll", "perplexity_change")
+        failure = self.failure and {
+            k: getattr(self.failure, k) for k in ("segment", "layer", "kind", "error")
+        }
+        return {name: getattr(self, name) for name in names} | {
+            "failure": failure,
+            "segments": [asdict(segment) for segment in self.segments],
+        }

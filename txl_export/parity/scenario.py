@@ -1,0 +1,89 @@
+"""The segments that a parity run feeds: one long stream, and a ragged one beside it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from txl_export import limits
+from txl_export.bundle import Contract
+from txl_export.bundle.memory import Ints
+from txl_export.errors import InputError
+
+TURNOVERS = 3
+_FEWEST_SEGMENTS = 5
+_MAX_TOKENS = 2**26
+_EMBEDDINGS = 256
+
+
+@dataclass(frozen=True)
+class Segment:
+    inputs: NDArray[Any]
+    lengths: Ints
+    targets: Ints | None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    ids: Ints  # [segments, rows, length + 1]: inputs, and one more for the last target
+    lengths: Ints  # [segments, rows]
+
+    @classmethod
+    def make(
+        cls,
+        contract: Contract,
+        ids: Ints | None = None,
+        *,
+        segment_len: int | None = None,
+        turnovers: int = TURNOVERS,
+        seed: int = 0,
+        ragged_segments: int | None = None,
+    ) -> "Scenario":
+        """Enough of `ids`, repeated if need be, to refill the memory `turnovers` times.
+
+        The default segment is the longest, which leaves the ring no slack.
+        """
+        length = contract.check_segment_len(
+            contract.max_segment_len if segment_len is None else segment_len
+        )
+        needed = (
+            limits.check_range("turnovers", turnovers, 1, _MAX_TOKENS) * contract.config.mem_len
+        )
+        limits.check_range("turnovers times mem_len", needed, 0, _MAX_TOKENS)
+        count = max(-(-needed // length) + 1, _FEWEST_SEGMENTS)
+        random = np.random.default_rng(limits.check_range("the seed", seed, 0, 2**63))
+        lengths = np.stack([np.full(count, length), random.integers(0, length + 1, count)], axis=1)
+        lengths[:4, 1] = (length + 1) // 2, 0, length, 1
+        lengths[ragged_segments or count :, 1] = 0
+        lengths[-1] = np.minimum(lengths[-1], max(1, length // 3))
+
+        if ids is None:
+            clusters = contract.config.clusters
+            chosen = random.integers(len(clusters), size=2 * count * length)
+            edges = np.array([(cluster.start, cluster.stop) for cluster in clusters])[chosen]
+            ids = random.integers(edges[:, 0], edges[:, 1])
+        elif len(ids) < 2:
+            raise InputError("the text has fewer than 2 tokens; give a longer one")
+        starts = np.cumsum(lengths, axis=0) - lengths + [0, count * length]
+        return cls(ids[(starts[..., None] + np.arange(length + 1)) % len(ids)], lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def turnovers(self, contract: Contract) -> float | None:
+        mem_len = contract.config.mem_len
+        return int(self.lengths[:, 0].sum()) / mem_len if mem_len else None
+
+    def segments(self, contract: Contract) -> Iterator[Segment]:
+        for ids, lengths in zip(self.ids, self.lengths, strict=True):
+            inputs: NDArray[Any] = ids[:, : lengths.max()]
+            targets = ids[:, 1 : lengths.max() + 1] if contract.output == "log_probs" else None
+            if contract.input == "embeddings":
+                # RandomState's numbers are frozen across NumPy versions, as a recording needs.
+                table = np.random.RandomState(0).standard_normal(
+                    (_EMBEDDINGS, contract.config.d_model)
+                )
+                inputs = table[inputs % _EMBEDDINGS].astype(np.float32)
+            yield Segment(inputs, lengths, targets)
