@@ -64,6 +64,11 @@ def test_without_the_head_hidden_states_are_exact(tmp_path, untied_biases):
     assert "no language-model head" in loaded.notes[0]
 
 
+def test_numbers_and_switches_saved_as_text(tmp_path, original):
+    quoted = {"attn_type": "0", "layer_norm_epsilon": "1e-03", "pre_lnorm": "False", "n_head": 2.0}
+    assert_same(load_checkpoint(write_hugging_face(tmp_path, original, **quoted)), original)
+
+
 def test_legacy_keys_and_defaults(tmp_path, original):
     absent = dict.fromkeys(("tie_projs", "tie_word_embeddings", "mem_len", "d_inner"))
     write_hugging_face(tmp_path, original, **absent, tie_weight=False, task_specific_params={})

@@ -58,6 +58,7 @@ def test_the_wrong_size_is_an_error_that_vocab_mends(model, tmp_path):
     write_corpus(tmp_path / "cache.pt", WORDS[:-1])
     with pytest.raises(InputError, match="49 tokens, but the model has 50"):
         load_checkpoint(model)
+    assert load_checkpoint(model, with_tokenizer=False).tokenizer is None
     assert (
         load_checkpoint(model, vocab=write_corpus(tmp_path / "right.pt")).tokenizer.vocab_size == 50
     )

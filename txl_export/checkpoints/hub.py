@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 from txl_export import optional
 from txl_export.checkpoints.contents import read_checked_json
@@ -32,23 +33,32 @@ def is_hub_id(name: str) -> bool:
 def fetch(repo_id: str) -> Path:
     """The folder of a model's files, downloaded unless the cache has them."""
     hub = optional.require("huggingface_hub", "loading from the hub", "huggingface-hub")
+    cached = None
     try:
-        for name in HUGGING_FACE_WEIGHTS:
-            if isinstance(cached := hub.try_to_load_from_cache(repo_id, name), str):
-                return Path(cached).parent
-        # One quick request, without the retries that downloads get.
-        listing = hub.model_info(repo_id, timeout=TIMEOUT_SECONDS)
-        config = Path(hub.hf_hub_download(repo_id, "config.json"))
-        refuse_other_model_type(read_checked_json(config), repo_id)
-        for name in _files_to_download(file.rfilename for file in listing.siblings or ()):
-            hub.hf_hub_download(repo_id, name)
+        hits = (hub.try_to_load_from_cache(repo_id, name) for name in HUGGING_FACE_WEIGHTS)
+        cached = next((Path(hit).parent for hit in hits if isinstance(hit, str)), None)
+        # transformers may have fetched the model and not its tokenizer.
+        if cached and any(cached.glob("vocab.*")):
+            return cached
+        return _download(hub, repo_id)
     except InputError:
         raise
     except Exception as error:  # its HTTP client, and so its errors, change between releases
+        if cached:
+            return cached
         raise InputError(
             f"{repo_id} is not a path here, nor in the hub's cache, and the hub didn't supply it "
             f"({type(error).__name__}); check the name and the connection"
         ) from error
+
+
+def _download(hub: ModuleType, repo_id: str) -> Path:
+    # One quick request first, without the retries that downloads get.
+    listing = hub.model_info(repo_id, timeout=TIMEOUT_SECONDS)
+    config = Path(hub.hf_hub_download(repo_id, "config.json"))
+    refuse_other_model_type(read_checked_json(config), repo_id)
+    for name in _files_to_download(file.rfilename for file in listing.siblings or ()):
+        hub.hf_hub_download(repo_id, name)
     return config.parent
 
 

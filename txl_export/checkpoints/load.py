@@ -33,11 +33,13 @@ def load_checkpoint(
     config: Path | None = None,
     overrides: Mapping[str, object] | None = None,
     corpus: str | None = None,
+    with_tokenizer: bool = True,
 ) -> Checkpoint:
     """Load a file, folder, TensorFlow prefix, hub id, preset or "demo". A path wins over a name.
 
     `config` is a JSON file of settings and `overrides` are single ones, under this project's names
     or upstream's. `corpus` names the convention of a vocabulary that doesn't record its own.
+    Without `with_tokenizer`, no vocabulary is read.
     """
     name = os.fspath(source)
     if not name or "\0" in name:
@@ -48,6 +50,7 @@ def load_checkpoint(
             overrides_from(overrides or {}),
             None if vocab is None else Path(vocab),
             None if corpus is None else check_corpus(corpus),
+            with_tokenizer,
         )
         # Links are left alone: in the hub's cache, they lead away from a file's neighbours.
         path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import difflib
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +34,8 @@ _ALIASES = {
     "tie_word_embeddings": "tie_weights",
 }
 _KEYS = (*_ALIASES, *_FIELDS, *_UPSTREAM_ONLY)
+# A number or a switch that a script saved as text.
+_QUOTED = re.compile(r"(?ai)true|false|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Options:
     overrides: Settings = field(default_factory=dict)
     vocab: Path | None = None
     corpus: str | None = None
+    with_tokenizer: bool = True
 
     @property
     def settings(self) -> Settings:
@@ -128,6 +133,8 @@ def _plain(key: str, value: object, *, nested: bool = False) -> Any:
     """A scalar or a flat list, so that nothing stranger from a pickle goes any further."""
     if isinstance(value, list | tuple) and not nested:
         return [_plain(key, item, nested=True) for item in value]
+    if isinstance(value, str) and _QUOTED.fullmatch(value):
+        value = json.loads(value.lower())
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, str):

@@ -22,12 +22,12 @@ def describe(contents: Contents, options: Options) -> Description:
     recorded |= _module_settings(contents)
     if not recorded and options.config is None and contents.config:
         recorded = settings_from(contents.config)
-        notes.append("the settings come from the config.json beside the weights")
+        notes.append("The settings come from the config.json beside the weights.")
     settings = recorded | options.settings
     if "pre_norm" not in settings:
         notes.append(
-            "a state dict doesn't show where the norms apply, so this assumes upstream's default; "
-            "give --set pre_lnorm=true if it was trained with --pre_lnorm"
+            "A state dict doesn't show where the norms apply, so this assumes upstream's default; "
+            "give --set pre_lnorm=true if it was trained with --pre_lnorm."
         )
     lengths = options.lengths("training" if "mem_len" in recorded else "unknown")
     return Description(settings, lengths, tuple(notes))

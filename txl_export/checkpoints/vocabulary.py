@@ -30,6 +30,8 @@ def choose_tokenizer(
     config: ModelConfig, options: Options, own: Path | Vocabulary | None, *, moses: bool = False
 ) -> Tokenizer | None:
     """From the user's vocabulary, or else the checkpoint's own. `moses` is Hugging Face's habit."""
+    if not options.with_tokenizer:
+        return None
     source = options.vocab or own
     if isinstance(source, Path) and source.is_dir():
         folder, source = source, find_vocabulary(source, _ANY_FILES, nearby=False)

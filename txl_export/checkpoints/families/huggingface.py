@@ -17,8 +17,8 @@ NAME = "huggingface"
 _DEFAULTS = {"mem_len": 1600, "clamp_len": 1000, "same_length": True, "zero_start": True}
 _VOCABULARIES = ("vocab.txt", "vocab.pkl", "vocab.bin")  # in the order that its tokenizer prefers
 _NO_HEAD = (
-    "this checkpoint has no language-model head: its hidden states are exact, but its "
-    "probabilities come from an untrained stand-in"
+    "This checkpoint has no language-model head: its hidden states are exact, but its "
+    "probabilities come from an untrained stand-in."
 )
 
 

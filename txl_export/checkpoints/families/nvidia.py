@@ -28,14 +28,14 @@ def load(contents: Contents, options: Options) -> Checkpoint:
     described = describe(contents, options)
     settings = {"reversed_clusters": True, "inclusive_window": not is_old} | described.settings
     config, weights = read_model(Claims(contents), Layout() if is_old else _SINCE_2020, settings)
-    if contents.extras.get("vocab") is not None and options.vocab is None:
+    if contents.extras.get("vocab") is not None and options.with_tokenizer and not options.vocab:
         own = pickled_vocabulary(contents.path, contents.extras)
         tokenizer = choose_tokenizer(config, options, own)
     else:
         tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path.parent))
     notes = described.notes
     if is_old:
-        notes += ("this is NVIDIA's layout from before February 2020, with its narrower window",)
+        notes += ("This is NVIDIA's layout from before February 2020, with its narrower window.",)
     return Checkpoint(
         config, weights, NAME, str(contents.path), described.lengths, tokenizer, notes=notes
     )
