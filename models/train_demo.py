@@ -5,7 +5,6 @@ python models/train_demo.py war-and-peace.txt -o models/demo --force
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import click
 import torch

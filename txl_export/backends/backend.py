@@ -23,6 +23,11 @@ class Backend(ABC):
     device: str  # for reports, such as "CPU, 2 threads"
     contract: Contract
 
+    @property
+    def gives_hidden(self) -> bool:
+        """Whether predictions have hidden states. model.onnx has them only as its own output."""
+        return self.contract.output == "hidden"
+
     @abstractmethod
     def load(self, memories: Sequence[Memory]) -> State:
         """Put these memories where the model runs, one row each."""

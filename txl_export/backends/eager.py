@@ -47,6 +47,10 @@ class EagerBackend(Backend):
         self.model = model.to(**self._place)
         self.model.inv_freq = inv_freq.to(device)  # rounding it would change the model
 
+    @property
+    def gives_hidden(self) -> bool:
+        return True
+
     def load(self, memories: Sequence[Memory]) -> State:
         return _EagerState(self, memories)
 

@@ -45,6 +45,10 @@ class OrtBackend(Backend):
         self._clusters: dict[int, Any] = {}
         self._opening = threading.Lock()
 
+    @property
+    def gives_hidden(self) -> bool:
+        return not self.whole or super().gives_hidden
+
     def load(self, memories: Sequence[Memory]) -> State:
         return _OrtState(self, memories)
 

@@ -1,5 +1,6 @@
 """What a step predicts. The vocabulary head runs only for what is asked of it."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -31,6 +32,13 @@ class Distribution:
         self.totals = {i + 1: float(total) for i, total in enumerate(head[shortlist:])}
         self._within = within
         self._known = {0: head[:shortlist]}
+
+    @classmethod
+    def of(cls, log_probs: Floats, clusters: Sequence[range], totals: Floats) -> "Distribution":
+        """A distribution that is known in full already."""
+        distribution = cls(np.concatenate([log_probs[: clusters[0].stop], totals]), clusters[1:])
+        distribution._known = {i: log_probs[ids.start : ids.stop] for i, ids in enumerate(clusters)}
+        return distribution
 
     def cluster(self, index: int) -> Floats:
         """The log-probabilities of the ids in `clusters[index]`."""
@@ -64,6 +72,11 @@ class Prediction(ABC):
     @abstractmethod
     def next_token(self, row: int) -> Distribution:
         """The distribution after the row's last token. It stays valid after later steps."""
+
+    def next_token_later(self, row: int) -> Callable[[], Distribution]:
+        """For a distribution that may never be wanted. The function stays valid after later steps."""
+        distribution = self.next_token(row)
+        return lambda: distribution
 
 
 class HiddenPrediction(Prediction):
@@ -109,8 +122,12 @@ class HiddenPrediction(Prediction):
         return np.concatenate([head[:, :shortlist], *tails], axis=1)
 
     def next_token(self, row: int) -> Distribution:
-        return distribution_after(
-            self._hidden[row, self._lengths[row] - 1], self._clusters, self._cluster
+        return self.next_token_later(row)()
+
+    def next_token_later(self, row: int) -> Callable[[], Distribution]:
+        last = self._hidden[row, self._lengths[row] - 1].copy()
+        return functools.cache(
+            functools.partial(distribution_after, last, self._clusters, self._cluster)
         )
 
     def _pick(self, cluster: int, hidden: Floats, columns: Ints) -> Floats:

@@ -26,6 +26,7 @@ def load_source(bundle: Bundle, location: str | os.PathLike[str] | None = None) 
             location or source.location,
             config=Path(options["config"]) if options.get("config") else None,
             overrides=options.get("overrides"),
+            with_tokenizer=False,
         )
     except InputError as error:
         if location:

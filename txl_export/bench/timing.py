@@ -21,7 +21,7 @@ Task = Literal["score", "sample"]
 ROUNDS = 5
 _WARM_UP_STEPS, _WARM_UP_SECONDS = 12, 1.5  # whichever ends first
 _UNSTABLE = 0.15
-_MAX_STEPS = 10_000_000
+MAX_STEPS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ Step = Callable[[], float | None]
 
 def time_steps(loops: Sequence[Step], steps: int, progress: Progress = no_progress) -> list[Timing]:
     """Rounds alternate between the loops, so that a change in the machine's speed hits them all."""
-    limits.check_range("the number of steps", steps, 1, _MAX_STEPS)
+    limits.check_range("the number of steps", steps, 1, MAX_STEPS)
     for step in loops:
         deadline = time.perf_counter() + _WARM_UP_SECONDS
         for _ in range(_WARM_UP_STEPS):
@@ -102,7 +102,10 @@ def recurrent_loop(backend: Backend, batch: int, segment_len: int, task: Task = 
     shape = (contract.check_batch(batch), contract.check_segment_len(segment_len))
     state, sampler = full_state(backend, batch), Sampler(seed=0)
     pool = [
-        (_inputs(contract, random, shape), zipf_ids(random, contract.config.vocab_size, shape))
+        (
+            random_inputs(contract, shape, random),
+            zipf_ids(random, contract.config.vocab_size, shape),
+        )
         for _ in range(16)
     ]
     turns = itertools.cycle(pool)
@@ -141,9 +144,10 @@ def zipf_ids(
     return np.clip(np.rint(ranks) - 1, 0, vocab_size - 1).astype(np.int64)
 
 
-def _inputs(
-    contract: Contract, random: np.random.Generator, shape: tuple[int, int]
+def random_inputs(
+    contract: Contract, shape: tuple[int, ...], random: np.random.Generator | None = None
 ) -> NDArray[Any]:
+    random = random or np.random.default_rng(0)
     if contract.input == "tokens":
         return zipf_ids(random, contract.config.vocab_size, shape)
     return random.standard_normal((*shape, contract.config.d_model), np.float32)

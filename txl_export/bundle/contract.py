@@ -18,6 +18,7 @@ OutputKind = Literal["log_probs", "hidden"]
 BATCH, LENGTH = "batch", "length"
 LENGTHS, SEEN = "lengths", "seen"
 NEW = "new_"  # a prefix, so that inputs and outputs sort in the same order
+_SHORTEST_DEFAULT_MAXIMUM = 64
 _CHOICES = ("max_segment_len", "memory", "precision", "input", "output")
 
 
@@ -55,6 +56,11 @@ class Contract:
                 raise InputError(
                     f"{name} is {getattr(self, name)!r}; give one of {', '.join(get_args(allowed))}"
                 )
+
+    @classmethod
+    def default(cls, config: ModelConfig) -> Contract:
+        """Training segments can be very short, so the maximum is never less than a useful one."""
+        return cls(config, max(config.segment_len, _SHORTEST_DEFAULT_MAXIMUM))
 
     @property
     def memory_dtype(self) -> str:

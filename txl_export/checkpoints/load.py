@@ -54,7 +54,9 @@ def load_checkpoint(
         )
         # Links are left alone: in the hub's cache, they lead away from a file's neighbours.
         path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)
-        if checkpoint := _load_path(path, options):
+        # After `export base -o base`, that folder is a bundle, and the name still means the preset.
+        shadowed = name in ("demo", *preset_names()) and (path / "manifest.json").exists()
+        if not shadowed and (checkpoint := _load_path(path, options)):
             return dataclasses.replace(checkpoint, source=str(path))
         return dataclasses.replace(_load_name(name, options), source=name)
     except OSError as error:

@@ -68,7 +68,7 @@ class _Commands(click.Group):
         except TxlError as error:
             failure = error
         note(f"Error: {failure}")
-        ctx.exit(failure.exit_status)
+        raise SystemExit(failure.exit_status)
 
 
 def _drop_output() -> None:

@@ -4,14 +4,14 @@ import json
 import math
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from txl_export.optional import installed
-from txl_export.progress import Progress
+from txl_export.progress import Progress, StageProgress, no_stages
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
@@ -45,7 +45,7 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]
     click.secho(printable(title), bold=True)
     cells = [[printable(_cell(value)) for value in row] for row in rows]
     if not installed("rich"):  # a slim install
-        click.echo("\n".join("\t".join(row) for row in [headers, *cells]))
+        click.echo("\n".join("\t".join(row).replace("\n", " ") for row in [headers, *cells]))
         return
     from rich import box
     from rich.console import Console
@@ -64,10 +64,10 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]
 
 
 @contextmanager
-def stages() -> Iterator[Callable[[str, int, int], None]]:
+def stages() -> Iterator[StageProgress]:
     """A progress bar whose label changes. Only a terminal gets one."""
     if not sys.stderr.isatty() or not installed("rich"):
-        yield lambda stage, done, total: None
+        yield no_stages
         return
     from rich.console import Console
     from rich.markup import escape

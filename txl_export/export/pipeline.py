@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,8 @@ from txl_export.parity import ParityReport, check_parity
 from txl_export.parity.check import check_tolerance
 from txl_export.parity.recording import Recording
 from txl_export.parity.scenario import TURNOVERS, Scenario
+from txl_export.progress import StageProgress, no_stages
 
-_SHORTEST_DEFAULT_MAXIMUM = 64
 _FULL_CHECK_FLOPS = 3e12  # about half a minute of the reference on a small CPU
 
 
@@ -53,14 +53,14 @@ def export_bundle(
     memory: MemoryForm = "kv",
     precision: Precision = "fp32",
     input_kind: InputKind = "tokens",
-    output_kind: OutputKind = "log_probs",
+    output_kind: OutputKind | None = None,
     vocab: str | os.PathLike[str] | None = None,
     corpus: str | None = None,
     config: str | os.PathLike[str] | None = None,
     overrides: Mapping[str, object] | None = None,
     tolerance: float | None = None,
     force: bool = False,
-    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+    progress: StageProgress = no_stages,
 ) -> ExportResult:
     """Write a bundle, and put it at `output` only once it has passed parity."""
     if tolerance is not None:
@@ -78,9 +78,14 @@ def export_bundle(
             raise InputError(UNKNOWN_LENGTHS_HINT)
         lengths = checkpoint.config.with_lengths(segment_len, mem_len, clamp_len, same_length)
         if max_segment_len is None:
-            max_segment_len = max(lengths.segment_len, _SHORTEST_DEFAULT_MAXIMUM)
+            max_segment_len = Contract.default(lengths).max_segment_len
         elif segment_len is None and 0 < max_segment_len < lengths.segment_len:
             lengths = lengths.with_lengths(segment_len=max_segment_len)
+        if output_kind == "log_probs" and not checkpoint.has_head:
+            raise InputError(
+                "this checkpoint has no language-model head; give --output-kind hidden"
+            )
+        output_kind = output_kind or ("log_probs" if checkpoint.has_head else "hidden")
         contract = Contract(lengths, max_segment_len, memory, precision, input_kind, output_kind)
         _check_size(contract)
 
@@ -106,6 +111,7 @@ def _check_size(contract: Contract) -> None:
 
 def _notes(checkpoint: Checkpoint, contract: Contract, origin: str) -> list[str]:
     notes = {
+        "With no language-model head, the bundle gives hidden states.": not checkpoint.has_head,
         "The weights are random: timings are real, and predictions mean nothing.": checkpoint.random_weights,
         "These are only the checkpoint's training lengths. Published results use a longer memory: "
         "see --mem-len, --clamp-len and --same-length.": origin == "training",
@@ -122,7 +128,7 @@ def _write(
     checkpoint: Checkpoint,
     contract: Contract,
     folder: Path,
-    progress: Callable[[str, int, int], None],
+    progress: StageProgress,
 ) -> None:
     model = checkpoint.model()
     progress("Writing the graphs", 0, 1)
@@ -144,7 +150,7 @@ def _scenario(contract: Contract) -> Scenario:
     return Scenario.make(contract, turnovers=1, ragged_segments=4)
 
 
-def _check(bundle: Bundle, progress: Callable[[str, int, int], None]) -> list[ParityReport]:
+def _check(bundle: Bundle, progress: StageProgress) -> list[ParityReport]:
     reports = []
     graphs = {"onnxruntime": files.BODY, "onnxruntime-whole": files.MODEL}
     if bundle.contract.precision == "bf16":

@@ -14,7 +14,7 @@ from txl_export.errors import InputError
 
 TURNOVERS = 3
 _FEWEST_SEGMENTS = 5
-_MAX_TOKENS = 2**26
+MAX_TOKENS = 2**26
 _EMBEDDINGS = 256
 
 
@@ -48,10 +48,8 @@ class Scenario:
         length = contract.check_segment_len(
             contract.max_segment_len if segment_len is None else segment_len
         )
-        needed = (
-            limits.check_range("turnovers", turnovers, 1, _MAX_TOKENS) * contract.config.mem_len
-        )
-        limits.check_range("turnovers times mem_len", needed, 0, _MAX_TOKENS)
+        needed = limits.check_range("turnovers", turnovers, 1, MAX_TOKENS) * contract.config.mem_len
+        limits.check_range("turnovers times mem_len", needed, 0, MAX_TOKENS)
         count = max(-(-needed // length) + 1, _FEWEST_SEGMENTS)
         random = np.random.default_rng(limits.check_range("the seed", seed, 0, 2**63))
         lengths = np.stack([np.full(count, length), random.integers(0, length + 1, count)], axis=1)

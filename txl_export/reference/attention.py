@@ -8,7 +8,7 @@ from txl_export.config import ModelConfig
 
 
 def inverse_frequencies(d_model: int) -> Tensor:
-    return 1 / 10000 ** (torch.arange(0, d_model, 2, dtype=torch.float32) / d_model)
+    return 1 / 10000 ** (torch.arange(0, d_model, 2, dtype=torch.float32, device="cpu") / d_model)
 
 
 def sinusoids(distances: Tensor, inv_freq: Tensor) -> Tensor:

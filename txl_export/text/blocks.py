@@ -31,7 +31,11 @@ class Blocks:
         self._held, self._n_held = [text[start:]], len(text) - start
         return blocks
 
+    @property
+    def held(self) -> str:
+        return "".join(self._held)
+
     def flush(self) -> str:
         """The last block."""
-        text, self._held, self._n_held = "".join(self._held), [], 0
+        text, self._held, self._n_held = self.held, [], 0
         return text

@@ -12,7 +12,7 @@ from txl_export.errors import InputError
 from txl_export.text.blocks import Blocks
 from txl_export.text.raw_bytes import Utf8Decoder
 from txl_export.text.symbols import SymbolTable, is_strings
-from txl_export.text.tokenizer import Decoder, Encoder, Ids, Tokenizer
+from txl_export.text.tokenizer import Decoder, Encoder, HeldText, Ids, Tokenizer
 from txl_export.text.unicode import TextReader
 
 END_OF_TEXT = "<|endoftext|>"
@@ -95,6 +95,13 @@ class _BytePairEncoder(Encoder):
     def finish(self, *, end_line: bool = True) -> Ids:
         blocks = self._blocks.feed(self._reader.feed(b"", final=True))
         return self._encode([*blocks, self._blocks.flush() + END_OF_TEXT * end_line])
+
+    def held(self) -> HeldText:
+        return HeldText(self._blocks.held + self._reader.held, self._in_document)
+
+    def resume(self, held: HeldText) -> None:
+        self._in_document = held.continues
+        super().resume(held)
 
     def _encode(self, blocks: list[str]) -> Ids:
         found = []

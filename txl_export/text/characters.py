@@ -46,6 +46,8 @@ class CharacterTokenizer(Tokenizer):
 
 
 class _CharacterSplitter:
+    held = ""
+
     def __init__(self, lower_case: bool) -> None:
         self._lower_case = lower_case
 

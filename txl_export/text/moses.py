@@ -34,6 +34,10 @@ class MosesSplitter:
         self._refuse_tokenised = refuse_tokenised
         self._blocks = Blocks(MAX_BLOCK, _BETWEEN_LETTERS, r"\s")
 
+    @property
+    def held(self) -> str:
+        return self._blocks.held
+
     def feed(self, text: str, *, final: bool) -> list[str]:
         # Some rules look for a space, and a tab should do as well.
         blocks = self._blocks.feed(text.replace("\t", " "))

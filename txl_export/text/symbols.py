@@ -8,7 +8,7 @@ import numpy as np
 
 from txl_export import limits
 from txl_export.errors import InputError
-from txl_export.text.tokenizer import Encoder, Ids
+from txl_export.text.tokenizer import Encoder, HeldText, Ids
 from txl_export.text.unicode import TextReader
 
 
@@ -51,6 +51,9 @@ class SymbolTable:
 
 
 class Splitter(Protocol):
+    @property
+    def held(self) -> str: ...
+
     def feed(self, text: str, *, final: bool) -> list[str]:
         """The tokens that are certain, from a part of one line. `final` marks its last part."""
 
@@ -59,14 +62,14 @@ class WhitespaceSplitter:
     def __init__(self, table: SymbolTable, *, lower_case: bool = False) -> None:
         self._lower_case = lower_case
         self._enough = max(table.longest + 1, 40)
-        self._held = ""
+        self.held = ""
 
     def feed(self, text: str, *, final: bool) -> list[str]:
-        text, self._held = self._held + text, ""
+        text, self.held = self.held + text, ""
         words = text.split()
         if words and not final and not text[-1].isspace():
             # A word longer than any in the vocabulary is unknown however it goes on.
-            self._held = words.pop()[: self._enough]
+            self.held = words.pop()[: self._enough]
         return [word.lower() for word in words] if self._lower_case else words
 
 
@@ -94,6 +97,13 @@ class LineEncoder(Encoder):
         if self._in_line:
             tokens += self._split("\n") if end_line else self._splitter.feed("", final=True)
         return self._look_up(tokens)
+
+    def held(self) -> HeldText:
+        return HeldText(self._splitter.held + self._reader.held, self._in_line)
+
+    def resume(self, held: HeldText) -> None:
+        self._in_line = held.continues
+        super().resume(held)
 
     def _split(self, text: str) -> list[str]:
         self.characters += len(text)

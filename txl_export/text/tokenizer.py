@@ -1,12 +1,19 @@
 """What every tokenizer offers. Text may arrive in pieces that are cut anywhere."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
+
+
+class HeldText(NamedTuple):
+    """What an encoder of strings has read but not yet turned into ids."""
+
+    text: str = ""
+    continues: bool = False  # whether it follows the start of a line or a document
 
 
 class Encoder(ABC):
@@ -22,6 +29,13 @@ class Encoder(ABC):
     @abstractmethod
     def finish(self, *, end_line: bool = True) -> Ids:
         """The ids that were held back. A prompt leaves its last line open; a document ends it."""
+
+    def held(self) -> HeldText:
+        return HeldText()
+
+    def resume(self, held: HeldText) -> None:
+        """Make a new encoder carry on where another left off."""
+        self.feed(held.text)
 
 
 class Decoder(ABC):

@@ -36,6 +36,11 @@ class TextReader:
         self._line += text.count("\n")
         return text
 
+    @property
+    def held(self) -> str:
+        """A carriage return waits, to see whether a line feed follows."""
+        return "\r" * (self._newlines.getstate()[1] & 1)
+
     def _decode(self, data: str | bytes, final: bool) -> str:
         if isinstance(data, str):
             return self._decode(b"", final=True) + data

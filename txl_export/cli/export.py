@@ -1,0 +1,92 @@
+"""txl-export export"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from txl_export.cli import options
+from txl_export.cli.output import json_option, note, print_fields, print_json, size, stages
+
+if TYPE_CHECKING:
+    from txl_export.export import ExportResult
+
+
+@click.command()
+@click.argument("checkpoint")
+@options.output_folder
+@click.option("--mem-len", type=int, help="States that each layer remembers.")
+@click.option(
+    "--clamp-len", type=int, help="The greatest distance with its own encoding; -1 for no clamp."
+)
+@click.option(
+    "--same-length/--no-same-length", default=None, help="Give every token the same window."
+)
+@click.option(
+    "--segment-len", type=int, help="The segment length that other commands use by default."
+)
+@click.option(
+    "--max-segment-len",
+    type=int,
+    help="The longest segment.  [default: the segment length, or 64 if that is more]",
+)
+@click.option(
+    "--memory",
+    type=click.Choice(["kv", "hidden"]),
+    default="kv",
+    show_default=True,
+    help="Keep keys and values (fast), or hidden states (half the size).",
+)
+@click.option(
+    "--precision", type=click.Choice(options.PRECISIONS), default="fp32", show_default=True
+)
+@click.option(
+    "--input-kind", type=click.Choice(["tokens", "embeddings"]), default="tokens", show_default=True
+)
+@click.option(
+    "--output-kind",
+    type=click.Choice(["log_probs", "hidden"]),
+    help="[default: log_probs, if the model has a head]",
+)
+@options.checkpoint_options
+@click.option(
+    "--tolerance",
+    type=float,
+    help="The relative error that parity allows.  [default: by precision]",
+)
+@options.force_option
+@json_option
+def export(checkpoint: str, output: Path, as_json: bool, **choices: Any) -> None:
+    """Export a checkpoint to a bundle, and check its parity.
+
+    CHECKPOINT is a file, a folder, a TensorFlow prefix, a Hugging Face id, "demo", or a preset with
+    random weights, such as "base". Lengths that aren't given are the checkpoint's.
+    """
+    from txl_export.export import export_bundle
+
+    with stages() as progress:
+        result = export_bundle(checkpoint, output, progress=progress, **choices)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        show_export(result)
+    for text in result.notes:
+        note(f"Note: {text}")
+
+
+def show_export(result: ExportResult) -> None:
+    facts = result.bundle.describe()
+    config = facts["config"]
+    clamp = config["clamp_len"] if config["clamp_len"] > 0 else "none"
+    fields = {
+        "model": f"{facts['family']}, {config['n_layers']} layers, {facts['parameters']:,} parameters",
+        "graph": f"{facts['precision']}, {facts['memory']} memory, {size(facts['bytes'])}; "
+        f"{size(facts['state_bytes'])} of state for each stream",
+        "lengths": f"segment {config['segment_len']} (at most {facts['max_segment_len']}), memory "
+        f"{config['mem_len']}, clamp {clamp}, same_length {'on' if config['same_length'] else 'off'}",
+    }
+    for name, report in zip(("parity", "model.onnx"), result.parity, strict=False):
+        fields[name] = report.summary
+    print_fields(f"Exported {result.bundle.folder}", fields)

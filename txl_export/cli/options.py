@@ -1,0 +1,93 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+PATH = click.Path(path_type=Path, readable=False)
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+BACKENDS_HELP = (
+    "onnxruntime (the default), onnxruntime-whole, onnxruntime-cuda, onnxruntime-tensorrt, "
+    "tensorrt, eager or eager-cuda"
+)
+
+
+def combined(*decorators: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+class CommaList(click.ParamType):
+    def __init__(self, item: click.ParamType, name: str) -> None:
+        self._item, self.name = item, f"{name},..."
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Sequence[Any]:
+        items = value.split(",") if isinstance(value, str) else value
+        return [self._item.convert(str(item).strip(), param, ctx) for item in items]
+
+
+def _parse_settings(
+    ctx: click.Context, param: click.Parameter, values: Sequence[str]
+) -> dict[str, object]:
+    import json
+
+    settings = {}
+    for setting in values:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise click.BadParameter(f"{setting!r} is not KEY=VALUE.")
+        try:
+            settings[key] = json.loads({"True": "true", "False": "false"}.get(value, value))
+        except (ValueError, RecursionError):
+            settings[key] = value
+    return settings
+
+
+bundle_argument = click.argument("bundle", type=PATH)
+output_folder = click.option(
+    "-o", "--output", required=True, type=PATH, help="The folder to write."
+)
+force_option = click.option("--force", is_flag=True, help="Replace this command's earlier output.")
+engine_option = click.option("--engine", type=PATH, help="A TensorRT engine, or its folder.")
+machine_options = combined(
+    engine_option,
+    click.option("--threads", type=int, help="CPU threads.  [default: one for each core]"),
+    click.option(
+        "--checkpoint", help="Where the bundle's checkpoint is now, for the eager reference."
+    ),
+)
+backend_options = combined(
+    click.option("--backend", help=f"One of {BACKENDS_HELP}."), machine_options
+)
+segment_option = click.option(
+    "--segment-len", type=int, help="Tokens in each step.  [default: the bundle's]"
+)
+raw_option = click.option(
+    "--raw/--tokenized", default=None,
+    help="Whether the text still needs splitting into words.  [default: as the model's own code took it]",
+)  # fmt: skip
+checkpoint_options = combined(
+    click.option("--vocab", type=PATH, help="The vocabulary, if it isn't beside the checkpoint."),
+    click.option(
+        "--corpus", help="The vocabulary's convention, such as wt103, ptb, lm1b, enwik8 or text8."
+    ),
+    click.option("--config", type=PATH, help="A JSON config, for a bare state dict."),
+    click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_parse_settings,
+        help="One config value; repeatable.",
+    ),
+)

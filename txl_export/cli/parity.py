@@ -1,0 +1,146 @@
+"""txl-export parity"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from txl_export.cli import options
+from txl_export.cli.output import json_option, note, print_fields, print_json, print_table, progress
+
+if TYPE_CHECKING:
+    from txl_export.bundle import Bundle
+    from txl_export.parity import ParityReport
+    from txl_export.parity.expected import Errors
+
+
+@click.command()
+@options.bundle_argument
+@click.argument("text", required=False, metavar="[TEXT_FILE]")
+@click.option(
+    "--ids", type=options.PATH, help="Use the ids in this .npy file.  [default: seeded ids]"
+)
+@click.option(
+    "--segment-len", type=int, help="Tokens in each step.  [default: the bundle's maximum]"
+)
+@click.option("--turnovers", type=int, help="How often to refill the memory.  [default: 3]")
+@click.option("--seed", type=int, help="For the ids and the ragged row's lengths.  [default: 0]")
+@click.option(
+    "--reference",
+    type=click.Choice(["auto", "eager", "recorded"]),
+    default="auto",
+    show_default=True,
+    help="auto: eager if torch and the checkpoint are here.",
+)
+@click.option(
+    "--tolerance", type=float, help="The relative error to allow.  [default: by precision]"
+)
+@click.option(
+    "--plot", type=options.PATH, help="Draw error against segment to this .png, .svg or .pdf."
+)
+@click.option(
+    "--save-failure", type=options.PATH, help="Save a failing step to this folder, for Polygraphy."
+)
+@options.raw_option
+@options.backend_options
+@json_option
+def parity(
+    bundle: Path, text: str | None, ids: Path | None, plot: Path | None, save_failure: Path | None, raw: bool | None,
+    backend: str | None, engine: Path | None, threads: int | None, checkpoint: str | None, as_json: bool, **checking: Any,
+) -> None:  # fmt: skip
+    """Check a backend against the reference, segment by segment."""
+    from txl_export import plots
+    from txl_export.parity import check_parity
+    from txl_export.streams import load
+
+    if text and ids:
+        raise click.UsageError("Give a text file or --ids, not both.")
+    if plot:
+        plots.check_destination(plot)
+    model = load(bundle, backend, threads=threads, engine=engine, checkpoint=checkpoint)
+    tokens = _read_tokens(model.bundle, text, ids, raw)
+    with progress("Comparing") as update:
+        report = check_parity(
+            model.bundle, model.backend, checkpoint, ids=tokens, progress=update, **checking
+        )
+    document = report.to_dict()
+    if as_json:
+        print_json(document)
+    else:
+        _show_segments(report)
+        show_parity(report)
+    if plot:
+        plots.plot_parity(document, plot)
+    if report.failure and save_failure:
+        from txl_export.engine.polygraphy_case import save_case
+
+        command = save_case(model.bundle, report.failure, save_failure, engine)
+        note(f"To run the failing step again: {command}")
+    if not report.passed:
+        if as_json:
+            note(f"Parity {report.summary}")
+        raise SystemExit(1)
+
+
+def show_parity(report: ParityReport) -> None:
+    change = report.perplexity_change
+    print_fields(
+        f"Parity {report.summary}",
+        {
+            "backend": f"{report.backend}, {report.precision}, {report.device}",
+            "reference": report.reference_detail,
+            "tolerance": f"{report.tolerance:g}, on relative errors",
+            "perplexity": None if change is None else f"{change:+.4%} against the reference",
+            "weights": "random" if report.random_weights else None,
+        },
+    )
+
+
+def _show_segments(report: ParityReport) -> None:
+    import numpy as np
+
+    def cells(errors: Errors | None) -> list[str | None]:
+        if errors is None:
+            return [None, None]
+        layer = int(np.argmax(errors.memory))
+        return [f"{errors.output:.1e}", f"{errors.memory[layer]:.1e} @{layer}"]
+
+    headers = [
+        "segment",
+        "lengths",
+        "largest\nerror",
+        "top-1",
+        "drift:\noutput",
+        "drift:\nmemory",
+        "one step:\noutput",
+        "one step:\nmemory",
+    ]
+    rows = [
+        [
+            s.index,
+            "+".join(map(str, s.lengths)),
+            f"{s.drift.max_abs:.1e}",
+            f"{s.drift.top1:.0%}",
+            *cells(s.drift),
+            *cells(s.one_step),
+        ]
+        for s in report.segments
+    ]
+    print_table(
+        "Errors by segment (memory: the worst layer's; --json has every layer)", headers, rows
+    )
+
+
+def _read_tokens(bundle: Bundle, text: str | None, ids: Path | None, raw: bool | None) -> Any:
+    from txl_export.parity.scenario import MAX_TOKENS
+    from txl_export.streams import sources
+    from txl_export.streams.corpus import open_corpus
+
+    with open_corpus(bundle) as corpus:
+        if ids:
+            return corpus.read(sources.add_id_file(corpus, ids)[0][0], 0, MAX_TOKENS)
+        return (
+            corpus.read(sources.add_text_file(corpus, text, raw), 0, MAX_TOKENS) if text else None
+        )

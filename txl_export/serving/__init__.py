@@ -1,0 +1,1 @@
+"""Serving with NVIDIA Triton Inference Server."""

@@ -1,0 +1,160 @@
+"""config.pbtxt for Triton Inference Server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from txl_export.bundle.contract import NEW, TensorSpec
+
+SCALAR_INPUTS = {
+    "flush": "bool", "score": "bool", "max_tokens": "int64", "temperature": "float32",
+    "top_k": "int64", "top_p": "float32", "seed": "int64",
+}  # fmt: skip
+_TYPES = {
+    "float32": "FP32",
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "int64": "INT64",
+    "int32": "INT32",
+    "bool": "BOOL",
+    "string": "STRING",
+}
+_QUEUE_MICROSECONDS = 200
+
+
+@dataclass(frozen=True)
+class Batching:
+    max_batch: int
+    max_streams: int
+    idle_seconds: int
+
+
+class _Enum(str):
+    """A name that is written without quotes."""
+
+
+def native_config(
+    name: str,
+    backend: str,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    batching: Batching,
+    on_gpu: bool,
+) -> str:
+    """The server's sequence batcher holds every input that has a `new_` output as state."""
+    produced = {spec.name for spec in outputs}
+    states = [spec for spec in inputs if NEW + spec.name in produced]
+    sequences = _sequences(batching, batching.max_streams)
+    sequences["state"] = [
+        {
+            "input_name": spec.name,
+            "output_name": NEW + spec.name,
+            **_form(spec.dtype, spec.shape[1:]),
+            # Without this, a new stream would start from whatever the buffer held.
+            "initial_state": {
+                "name": "zeros",
+                **_form(spec.dtype, spec.shape[1:]),
+                "zero_data": True,
+            },
+        }
+        for spec in states
+    ]
+    return _text(
+        {
+            "name": name,
+            "backend": backend,
+            "max_batch_size": batching.max_batch,
+            "input": [
+                {"name": s.name, **_form(s.dtype, s.shape[1:])} for s in inputs if s not in states
+            ],
+            "output": [
+                {"name": s.name, **_form(s.dtype, s.shape[1:])}
+                for s in outputs
+                if not s.name.startswith(NEW)
+            ],
+            "sequence_batching": sequences,
+            "instance_group": {"count": 1, "kind": _Enum("KIND_GPU" if on_gpu else "KIND_CPU")},
+        }
+    )
+
+
+def python_config(name: str, backend: str, threads: int, batching: Batching) -> str:
+    inputs = {"text": ("string", 1), "ids": ("int64", -1), "stop": ("string", -1)}
+    inputs |= {key: (dtype, 1) for key, dtype in SCALAR_INPUTS.items()}
+    outputs = {
+        "nll": ("float32", -1),
+        "generated_ids": ("int64", -1),
+        "generated_text": ("string", 1),
+    }
+    settings = {
+        "backend": backend,
+        "threads": threads,
+        "max_streams": batching.max_streams,
+        "idle_seconds": batching.idle_seconds,
+    }
+    return _text(
+        {
+            "name": name,
+            "backend": "python",
+            "max_batch_size": batching.max_batch,
+            "input": [
+                {
+                    "name": key,
+                    **_form(dtype, [size]),
+                    "optional": True,
+                    "allow_ragged_batch": size < 0,
+                }
+                for key, (dtype, size) in inputs.items()
+            ],
+            "output": [
+                {"name": key, **_form(dtype, [size])} for key, (dtype, size) in outputs.items()
+            ],
+            # With slots to spare, a stream over the cap gets the model's error instead of a silent wait.
+            "sequence_batching": _sequences(batching, 4 * batching.max_streams + 64),
+            # The streams live in one process, so there must be just one.
+            "instance_group": {"count": 1, "kind": _Enum("KIND_CPU")},
+            "parameters": [
+                {"key": key, "value": {"string_value": str(value)}}
+                for key, value in settings.items()
+            ],
+        }
+    )
+
+
+def _sequences(batching: Batching, slots: int) -> dict[str, Any]:
+    return {
+        "max_sequence_idle_microseconds": batching.idle_seconds * 1_000_000,
+        "oldest": {
+            "max_candidate_sequences": slots,
+            "max_queue_delay_microseconds": _QUEUE_MICROSECONDS,
+        },
+    }
+
+
+def _form(dtype: str, shape: Sequence[int | str]) -> dict[str, Any]:
+    return {
+        "data_type": _Enum(f"TYPE_{_TYPES[dtype]}"),
+        "dims": tuple(-1 if isinstance(n, str) else n for n in shape),
+    }
+
+
+def _text(message: dict[str, Any], indent: str = "") -> str:
+    """Protocol Buffers' text format. A list is a repeated field, and a tuple is a list of numbers."""
+    lines = []
+    for key, values in message.items():
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, dict):
+                lines.append(f"{indent}{key} {{\n{_text(value, indent + '  ')}{indent}}}\n")
+            else:
+                lines.append(f"{indent}{key}: {_scalar(value)}\n")
+    return "".join(lines)
+
+
+def _scalar(value: Any) -> str:
+    from google.protobuf.text_encoding import CEscape
+
+    if isinstance(value, tuple):
+        return str(list(value))
+    if type(value) is str:
+        return f'"{CEscape(value, as_utf8=False)}"'
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,126 @@
+"""Writes a model repository for Triton Inference Server."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+import txl_export
+from txl_export import limits
+from txl_export.atomic import new_folder
+from txl_export.bundle import Bundle, files
+from txl_export.bundle.engine import Engine
+from txl_export.bundle.integrity import describe_file
+from txl_export.bundle.manifest import holds_only, write_sealed
+from txl_export.errors import InputError
+from txl_export.serving.configs import Batching, native_config, python_config
+
+_MANIFEST, _FORMAT, _FORMAT_VERSION = "txl-export.json", "txl-export repository", 1
+_MAX_STREAMS, _MAX_IDLE_SECONDS = 1_000_000, 365 * 86_400
+_ENTRY_POINT = "from txl_export.serving.triton_model import TritonPythonModel  # noqa: F401\n"
+
+
+def package_repository(
+    bundle: Bundle | str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    form: Literal["python", "native"] = "python",
+    name: str = "txl",
+    engine: str | os.PathLike[str] | None = None,
+    gpu: bool = False,
+    max_batch: int | None = None,
+    max_streams: int = 256,
+    idle_seconds: int = 300,
+    threads: int = 0,
+    force: bool = False,
+) -> dict[str, Any]:
+    """The repository holds copies of all that it needs. Returns a description of it."""
+    bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
+    built = Engine(Path(engine)) if engine else None
+    if built:
+        built.check_matches(bundle)
+    _check_form(bundle, built, form, gpu)
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
+        raise InputError(
+            f"the model name {name!r} can't be a folder and a URL; use letters, digits, - and _"
+        )
+    most = built.max_batch if built else limits.MAX_BATCH
+    batching = Batching(
+        limits.check_range("max_batch", min(most, 16) if max_batch is None else max_batch, 1, most),
+        limits.check_range("max_streams", max_streams, 1, _MAX_STREAMS),
+        limits.check_range("idle_seconds", idle_seconds, 1, _MAX_IDLE_SECONDS),
+    )
+    limits.check_range("threads", threads, 0, limits.MAX_THREADS)
+    facts = {
+        "form": form,
+        "name": name,
+        **asdict(batching),
+        "state_bytes": bundle.contract.state_bytes,
+    }
+
+    with new_folder(
+        Path(output), force=force, is_ours=lambda path: holds_only(path, _MANIFEST, _FORMAT)
+    ) as draft:
+        version = draft / name / "1"
+        version.mkdir(parents=True)
+        if form == "python":
+            _copy_for_python(bundle, built, version)
+            backend = "tensorrt" if built else "onnxruntime-cuda" if gpu else "onnxruntime"
+            config = python_config(name, backend, threads, batching)
+        elif built:
+            shutil.copyfile(built.file, version / "model.plan")
+            config = native_config(
+                name, "tensorrt", built.inputs, built.outputs, batching, on_gpu=True
+            )
+        else:
+            for file in (files.MODEL, files.WEIGHTS):
+                shutil.copyfile(bundle.path(file), version / file)
+            config = native_config(
+                name, "onnxruntime", bundle.contract.inputs, bundle.contract.outputs, batching, gpu
+            )
+        (draft / name / "config.pbtxt").write_text(config, encoding="ascii")
+        listed = {
+            p.relative_to(draft).as_posix(): describe_file(p)
+            for p in sorted(draft.rglob("*"))
+            if p.is_file()
+        }
+        write_sealed(draft / _MANIFEST, _FORMAT, _FORMAT_VERSION, facts | {"files": listed})
+    return {"path": str(output), **facts}
+
+
+def _check_form(bundle: Bundle, engine: Engine | None, form: str, gpu: bool) -> None:
+    contract = bundle.contract
+    if form not in ("python", "native"):
+        raise InputError(f"the form is {form!r}; give python or native")
+    if form == "python" and (contract.input, contract.output) != ("tokens", "log_probs"):
+        raise InputError(
+            "the Python form serves scores and text, which this bundle can't give; use --form native"
+        )
+    if form == "native" and engine and engine.attention != "native":
+        raise InputError(
+            "the server's TensorRT backend can't load this engine's plugin; "
+            "use --form python, or build with --attention native"
+        )
+    if form == "native" and not engine and contract.precision == "bf16":
+        raise InputError(
+            "the server's ONNX Runtime backend has no bf16 tensors; use --form python, an engine or fp16"
+        )
+
+
+def _copy_for_python(bundle: Bundle, engine: Engine | None, version: Path) -> None:
+    """With the package's source beside it, the model needs only NumPy and ONNX Runtime on the server."""
+    (version / "bundle").mkdir()
+    shutil.copyfile(bundle.folder / files.MANIFEST, version / "bundle" / files.MANIFEST)
+    for file in bundle.manifest.files:
+        shutil.copyfile(bundle.path(file), version / "bundle" / file)
+    if engine:
+        shutil.copytree(engine.file.parent, version / "engine")
+    package = Path(txl_export.__file__).parent
+    shutil.copytree(
+        package, version / package.name, ignore=shutil.ignore_patterns("__pycache__", "data")
+    )
+    (version / "model.py").write_text(_ENTRY_POINT, encoding="ascii")

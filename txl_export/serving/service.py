@@ -1,0 +1,188 @@
+"""Streams by id, served in batches. It knows nothing of the server around it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from txl_export import limits
+from txl_export.bundle.memory import Floats, Ints
+from txl_export.errors import InputError, TxlError, UnavailableError
+from txl_export.streams import Model, Sampler, Stream
+from txl_export.streams.generation import Writer
+
+MAX_REQUEST_TOKENS = 65_536  # read or generated; one request holds up the rest of its batch
+_MAX_TEXT = 16 * MAX_REQUEST_TOKENS
+_MAX_STOPS, _MAX_STOP_LENGTH = 64, 1_024
+
+
+@dataclass(frozen=True)
+class Request:
+    stream: Hashable
+    start: bool = False
+    end: bool = False
+    text: bytes | None = None
+    ids: Ints | None = None
+    flush: bool = False
+    score: bool = True
+    max_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+
+
+@dataclass
+class Reply:
+    nll: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    ids: list[int] = field(default_factory=list)
+    text: str = ""
+
+
+@dataclass(eq=False)
+class _Job:
+    request: Request
+    stream: Stream
+    piece: str | bytes | Ints
+    flush: bool
+    sampler: Sampler
+    reply: Reply = field(default_factory=Reply)
+    writer: Writer | None = None
+
+
+class StreamService:
+    def __init__(
+        self,
+        model: Model,
+        max_streams: int,
+        idle_seconds: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._model, self._max_streams, self._idle_seconds, self._clock = (
+            model,
+            max_streams,
+            idle_seconds,
+            clock,
+        )
+        self._streams: dict[Hashable, tuple[Stream, float]] = {}
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def free_idle(self) -> None:
+        with self._lock:
+            oldest = self._clock() - self._idle_seconds
+            self._streams = {
+                key: entry for key, entry in self._streams.items() if entry[1] >= oldest
+            }
+
+    def handle(self, requests: Sequence[Request]) -> list[Reply | TxlError]:
+        """At most one request for each stream. A bad one gets an error and changes nothing."""
+        with self._lock:
+            self.free_idle()
+            outcomes: list[_Job | TxlError] = []
+            for request in requests:
+                try:
+                    outcomes.append(self._admit(request))
+                except TxlError as error:
+                    outcomes.append(error)
+            jobs = [job for job in outcomes if isinstance(job, _Job)]
+            try:
+                self._read(jobs)
+                self._generate([job for job in jobs if job.request.max_tokens])
+            except BaseException:
+                # These streams may have moved on without their clients hearing of it.
+                for job in jobs:
+                    self._streams.pop(job.request.stream, None)
+                raise
+            for request in requests:
+                if (entry := self._streams.pop(request.stream, None)) and not request.end:
+                    self._streams[request.stream] = entry[0], self._clock()
+            return [job.reply if isinstance(job, _Job) else job for job in outcomes]
+
+    def _admit(self, request: Request) -> _Job:
+        known = self._streams.get(request.stream)
+        if request.start:
+            if not known and len(self._streams) >= self._max_streams:
+                raise UnavailableError(
+                    f"this server holds its maximum of {self._max_streams} streams; end one, or use another replica"
+                )
+            stream = self._model.stream()
+        elif known:
+            stream = known[0]
+        else:
+            raise InputError(
+                f"stream {request.stream!r} is unknown: it ended, idled for {self._idle_seconds:g} s "
+                "or never started; start it again and resend its text"
+            )
+        piece = self._piece(request)
+        flush = request.flush or request.end or request.max_tokens > 0
+        count = len(stream.prepare(piece, flush)[0])
+        limits.check_range("the number of tokens in a request", count, 0, MAX_REQUEST_TOKENS)
+        if (
+            limits.check_range("max_tokens", request.max_tokens, 0, MAX_REQUEST_TOKENS)
+            and not count + stream.tokens_seen
+        ):
+            raise InputError("a stream predicts nothing before its first token; send a prompt")
+        if len(request.stop) > _MAX_STOPS or not all(
+            0 < len(text) <= _MAX_STOP_LENGTH for text in request.stop
+        ):
+            raise InputError(
+                f"give at most {_MAX_STOPS} stop strings, each of 1 to {_MAX_STOP_LENGTH} characters"
+            )
+        if request.stop:
+            self._model.bundle.require_tokenizer()
+        sampler = Sampler(request.temperature, request.top_k, request.top_p, request.seed)
+        self._streams[request.stream] = stream, self._clock()
+        return _Job(request, stream, piece, flush, sampler)
+
+    def _piece(self, request: Request) -> str | bytes | Ints:
+        if request.text is None:
+            return np.empty(0, np.int64) if request.ids is None else request.ids
+        if request.ids is not None:
+            raise InputError("a request has both text and ids; send one of them")
+        limits.check_range("the length of the text", len(request.text), 0, _MAX_TEXT)
+        if self._model.bundle.require_tokenizer().kind == "bytes":
+            return request.text
+        try:
+            return request.text.decode()
+        except UnicodeDecodeError as error:
+            raise InputError("the text is not UTF-8; cut it between characters") from error
+
+    def _read(self, jobs: list[_Job]) -> None:
+        for score in (True, False):
+            group = [job for job in jobs if job.request.score == score]
+            streams, pieces, flushes = (
+                [j.stream for j in group],
+                [j.piece for j in group],
+                [j.flush for j in group],
+            )
+            results = self._model.step(
+                streams, pieces, "nll" if score else "nothing", flush=flushes
+            )
+            for job, losses in zip(group, results, strict=True):
+                job.reply.nll = losses
+
+    def _generate(self, jobs: list[_Job]) -> None:
+        for job in jobs if self._model.bundle.tokenizer else ():
+            job.writer = job.stream.writer(job.request.stop)
+        going = jobs
+        while going:
+            tokens = [job.sampler.sample(job.stream.next_token()) for job in going]
+            self._model.step([job.stream for job in going], [[token] for token in tokens])
+            for job, token in zip(going, tokens, strict=True):
+                job.reply.ids.append(token)
+                job.reply.text += job.writer.write(token) if job.writer else ""
+            going = [
+                j
+                for j in going
+                if len(j.reply.ids) < j.request.max_tokens and not (j.writer and j.writer.stopped)
+            ]
+        for job in jobs:
+            job.reply.text += job.writer.finish() if job.writer else ""
