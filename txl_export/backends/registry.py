@@ -38,9 +38,25 @@ def _eager(bundle: Bundle, options: BackendOptions, device: str) -> Backend:
     return EagerBackend(model, bundle.contract, options.threads, device)
 
 
+def _tensorrt(bundle: Bundle, options: BackendOptions) -> Backend:
+    from txl_export.backends.trt import TensorRtBackend
+
+    assert options.engine is not None
+    return TensorRtBackend(bundle, options.engine)
+
+
+def _ort_gpu(bundle: Bundle, options: BackendOptions, *, tensorrt: bool) -> Backend:
+    from txl_export.backends.ort_gpu import OrtGpuBackend
+
+    return OrtGpuBackend(bundle, options.threads, tensorrt=tensorrt)
+
+
 BACKENDS: dict[str, Callable[[Bundle, BackendOptions], Backend]] = {
     "onnxruntime": lambda bundle, options: OrtBackend(bundle, options.threads),
     "onnxruntime-whole": lambda bundle, options: OrtBackend(bundle, options.threads, whole=True),
+    "onnxruntime-cuda": lambda bundle, options: _ort_gpu(bundle, options, tensorrt=False),
+    "onnxruntime-tensorrt": lambda bundle, options: _ort_gpu(bundle, options, tensorrt=True),
+    "tensorrt": _tensorrt,
     "eager": lambda bundle, options: _eager(bundle, options, "cpu"),
     "eager-cuda": lambda bundle, options: _eager(bundle, options, "cuda"),
 }

@@ -1,0 +1,116 @@
+"""ONNX Runtime's CUDA and TensorRT providers, with the memories bound on the device."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from txl_export.backends.backend import Backend, State
+from txl_export.backends.ort_session import open_session, runtime
+from txl_export.backends.prediction import HiddenPrediction, Prediction
+from txl_export.bundle import Bundle, Memory, files
+from txl_export.bundle.contract import LENGTHS, NEW, SEEN
+from txl_export.bundle.memory import Floats, Ints, from_rings, to_rings
+from txl_export.errors import UnavailableError
+from txl_export.plugin.cuda import find_gpu
+
+_CUDA = ("CUDAExecutionProvider", {"use_tf32": "0"})  # fp32 means fp32
+_DEVICE = "cuda"
+
+
+class OrtGpuBackend(Backend):
+    """Runs body.onnx, and then only those clusters of the vocabulary that are needed."""
+
+    def __init__(self, bundle: Bundle, threads: int, *, tensorrt: bool) -> None:
+        self.contract, self._bundle, self._threads = bundle.contract, bundle, threads
+        self.name = "onnxruntime-tensorrt" if tensorrt else "onnxruntime-cuda"
+        if self.contract.precision not in ("fp32", "fp16"):
+            raise UnavailableError(
+                f"{self.name} would run part of a {self.contract.precision} bundle on the CPU; "
+                "export in fp16, or build an engine and give --engine"
+            )
+        preload_libraries()
+        providers: list[Any] = [_CUDA]
+        if tensorrt:
+            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # this provider has no such option
+            half = self.contract.precision == "fp16"
+            options = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
+            providers.insert(0, ("TensorrtExecutionProvider", options))
+        self.session = self._open(files.BODY, providers)
+        # The CUDA provider's ScatterND works in place. TensorRT promises no such thing.
+        self.in_place = not tensorrt
+        self.device = gpu.name if (gpu := find_gpu()) else "CUDA device 0"
+        self._clusters: dict[int, Any] = {}
+        self._opening = threading.Lock()
+
+    def load(self, memories: Sequence[Memory]) -> State:
+        return _OrtGpuState(self, memories)
+
+    def cluster(self, index: int, hidden: Floats) -> Floats:
+        """Always on the CUDA provider: the row count varies, and TensorRT would rebuild for each."""
+        with self._opening:
+            if index not in self._clusters:
+                self._clusters[index] = self._open(files.cluster(index), [_CUDA])
+        return self._clusters[index].run(None, {"hidden": hidden})[0]
+
+    def _open(self, name: str, providers: list[Any]) -> Any:
+        return open_session(self._bundle.path(name), self._threads, providers)
+
+
+class _OrtGpuState(State):
+    def __init__(self, backend: OrtGpuBackend, memories: Sequence[Memory]) -> None:
+        super().__init__(backend.contract, memories)
+        self._backend, self._counts = backend, self.seen[:, None].copy()
+        rings = to_rings(self.contract, memories, self.contract.capacity)
+
+        def on_device() -> list[Any]:
+            return [
+                runtime().OrtValue.ortvalue_from_numpy(ring.copy(), _DEVICE, 0) for ring in rings
+            ]
+
+        old = on_device()
+        new = old if backend.in_place else on_device()
+        self._turns = [(old, self._binding(old, new)), (new, self._binding(new, old))]
+
+    def memory(self, row: int) -> Memory:
+        rings = [ring.numpy() for ring in self._turns[0][0]]
+        return from_rings(self.contract, rings, row, int(self._counts[row, 0]))
+
+    def _step(self, segment: NDArray[Any], lengths: Ints, targets: Ints | None) -> Prediction:
+        contract, binding = self.contract, self._turns[0][1]
+        hidden = np.empty((*segment.shape[:2], contract.config.d_model), np.float32)
+        counts = np.empty_like(self._counts)
+        inputs = {contract.input: segment, LENGTHS: lengths[:, None], SEEN: self._counts}
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        for name, array in ("hidden", hidden), (NEW + SEEN, counts):
+            binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        binding.synchronize_inputs()
+        self._backend.session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        self._counts = counts
+        self._turns.reverse()
+        return HiddenPrediction(contract, hidden, lengths, targets, self._backend.cluster)
+
+    def _binding(self, old: list[Any], new: list[Any]) -> Any:
+        binding = self._backend.session.io_binding()
+        for name, source, result in zip(self.contract.memory_names, old, new, strict=True):
+            binding.bind_ortvalue_input(name, source)
+            binding.bind_ortvalue_output(NEW + name, result)
+        return binding
+
+
+def preload_libraries() -> None:
+    """CUDA, cuDNN and TensorRT from wheels lie where the loader doesn't look."""
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints a line for each one that is absent
+        runtime().preload_dlls()
+    with contextlib.suppress(ImportError):
+        importlib.import_module("tensorrt_libs")

@@ -1,0 +1,112 @@
+"""txl-export build"""
+
+from pathlib import Path
+
+import click
+
+from txl_export.cli.output import (
+    json_option,
+    note,
+    print_fields,
+    print_json,
+    print_table,
+    size,
+    stages,
+)
+
+
+@click.command()
+@click.argument("bundle_path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="DIR",
+    type=click.Path(path_type=Path),
+    help="The engine's folder.",
+)
+@click.option(
+    "--attention",
+    type=click.Choice(["auto", "plugin", "native"]),
+    default="auto",
+    show_default=True,
+    help="With the GPU here, auto builds both and keeps the faster that passes. Otherwise it is native.",
+)
+@click.option(
+    "--sm",
+    type=int,
+    help="The target's compute capability, such as 86.  [default: this GPU, or any from Ampere on]",
+)
+@click.option(
+    "--profile",
+    default="default",
+    show_default=True,
+    metavar="NAME|FILE",
+    help="default, datacenter, jetson, or a JSON file.",
+)
+@click.option("--max-batch", type=int, help="The most streams in one step.")
+@click.option("--opt-batch", type=int, help="The batch size to tune for.")
+@click.option("--opt-length", type=int, help="The segment length to tune for.")
+@click.option("--workspace-mib", type=int, help="The scratch memory that a layer may use.")
+@click.option("--optimization-level", type=int, help="From 0, the quickest build, to 5.")
+@click.option(
+    "--library",
+    type=click.Choice(["tensorrt", "rtx"]),
+    help="[default: TensorRT for this GPU, else TensorRT-RTX]",
+)
+@click.option(
+    "--aot",
+    is_flag=True,
+    help="Use the plugin's form that runs without Python (TensorRT 10.9 or later).",
+)
+@click.option(
+    "--timing-cache",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="[default: in ~/.cache/txl-export]",
+)
+@click.option("--force", is_flag=True, help="Replace an existing engine.")
+@json_option
+def build(
+    bundle_path: Path,
+    output: Path,
+    attention: str,
+    sm: int | None,
+    profile: str,
+    library: str | None,
+    aot: bool,
+    timing_cache: Path | None,
+    force: bool,
+    as_json: bool,
+    **sizes: int | None,
+) -> None:
+    """Build a TensorRT engine from a bundle."""
+    from txl_export.bundle import Bundle
+    from txl_export.engine import build_engine
+    from txl_export.engine.profiles import load_profile
+    from txl_export.plugin.library import TITLES
+
+    with stages() as report:
+        result = build_engine(
+            Bundle(bundle_path), output, attention=attention, sm=sm, profile=load_profile(profile, **sizes),
+            library=library, aot=aot, timing_cache=timing_cache, force=force, report=report,
+        )  # fmt: skip
+    for text in result.notes:
+        note(text)
+    if as_json:
+        print_json(result.to_dict())
+        return
+    engine, manifest = result.engine, result.engine.manifest
+    plugins = f", {manifest.plugin_layers} layers" if manifest.plugin_layers else ""
+    fields = {
+        "file": f"{engine.file} ({size(engine.file.stat().st_size)})",
+        "builder": f"{TITLES[manifest.library]} {manifest.library_version}",
+        "target": f"SM {manifest.sm}" if manifest.sm else "any GPU from Ampere on",
+        "precision": manifest.precision,
+        "attention": manifest.attention + plugins + ", needs Python" * manifest.needs_python,
+        "takes": f"up to {engine.max_batch} streams of {manifest.profiles[0].max_length} tokens",
+        "parity": manifest.verification,
+    }
+    print_fields(f"Built an engine in {result.seconds:.1f} s", fields)
+    if result.trials:
+        rows = [(t.attention, t.passed, t.p50_ms and f"{t.p50_ms:.3f}") for t in result.trials]
+        print_table("Candidates", ["attention", "passed", "p50 ms"], rows)

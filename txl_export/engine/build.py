@@ -1,0 +1,150 @@
+"""`build`: make each candidate engine, try it if its GPU is here, and keep the best."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import shlex
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from txl_export import atomic
+from txl_export.bundle import Bundle, files
+from txl_export.bundle.engine import PLAN, Engine
+from txl_export.engine.builder import BuildJob, run_build
+from txl_export.engine.child import Report, run_in_child
+from txl_export.engine.profiles import PARITY_BATCH, BuildProfile, load_profile
+from txl_export.engine.target import Target, choose_attentions, choose_target
+from txl_export.engine.trial import Trial, run_trial
+from txl_export.errors import CheckError, InputError, UnavailableError
+from txl_export.limits import check_range
+from txl_export.optional import require
+from txl_export.plugin.library import TENSORRT
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    engine: Engine
+    trials: list[Trial]  # empty without the GPU
+    notes: list[str]
+    verify_command: str
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.engine.to_dict() | {
+            "trials": [asdict(trial) for trial in self.trials],
+            "notes": self.notes,
+            "verify_command": self.verify_command,
+            "seconds": self.seconds,
+        }
+
+
+def build_engine(
+    bundle: Bundle,
+    output: str | os.PathLike[str],
+    *,
+    attention: str = "auto",
+    sm: int | None = None,
+    profile: BuildProfile | str | os.PathLike[str] = "default",
+    library: str | None = None,
+    aot: bool = False,
+    timing_cache: Path | None = None,
+    force: bool = False,
+    report: Report = lambda stage, done, total: None,
+) -> BuildResult:
+    """Write an engine folder. With the target GPU here, only an engine that passes parity is kept."""
+    started, output = time.perf_counter(), Path(output)
+    profile = profile if isinstance(profile, BuildProfile) else load_profile(profile)
+    profile.shapes(bundle.contract)  # refuses sizes that can't be built, before any work
+    target = choose_target(library, None if sm is None else check_range("sm", sm, 70, 999))
+    attentions, notes = choose_attentions(attention, bundle.contract, target, aot)
+    if profile.max_batch < PARITY_BATCH:
+        notes.append(f"The engine takes batches up to {PARITY_BATCH}, which parity needs.")
+    require("onnx_ir", "building an engine", "onnx onnx-ir")
+    bundle.path(files.MODEL)
+    cache = _timing_cache(target, timing_cache)
+    command = shlex.join(["txl-export", "parity", str(bundle.folder), "--engine", str(output)])
+
+    with atomic.new_folder(output, force=force, is_ours=Engine.is_engine) as draft:
+        jobs = [
+            BuildJob(bundle, draft / kind, target, kind, aot, profile, cache) for kind in attentions
+        ]
+        if target.gpu is None:
+            _build(jobs[0], report)
+            trials, kept = [], jobs[0].attention
+            verification = f"not verified; on the target GPU, run: {command}"
+        else:
+            trials = [_build_and_try(job, report, alone=len(jobs) == 1) for job in jobs]
+            best = _fastest(trials)
+            kept, verification = best.attention, f"on {target.gpu}: {best.summary}"
+            notes += [
+                f"{t.attention.title()} attention was dropped: {t.summary}"
+                for t in trials
+                if not t.passed
+            ]
+        manifest = Engine(draft / kept).manifest
+        (draft / kept / PLAN).rename(draft / PLAN)
+        for job in jobs:
+            shutil.rmtree(job.folder)
+        Engine.seal(
+            draft, dataclasses.replace(manifest, verified=bool(trials), verification=verification)
+        )
+    return BuildResult(Engine(output), trials, notes, command, time.perf_counter() - started)
+
+
+def _build(job: BuildJob, report: Report) -> None:
+    job.folder.mkdir()
+    run_in_child(run_build, job, job.target.library, _labelled(job, report))
+
+
+def _build_and_try(job: BuildJob, report: Report, *, alone: bool) -> Trial:
+    """One candidate's failure leaves the other its chance."""
+    try:
+        _build(job, report)
+        return run_in_child(
+            run_trial, (job.bundle, job.folder), job.target.library, _labelled(job, report)
+        )
+    except (CheckError, UnavailableError) as error:
+        if alone:
+            raise
+        return Trial(job.attention, False, str(error))
+
+
+def _fastest(trials: list[Trial]) -> Trial:
+    if not any(trial.passed for trial in trials):
+        reasons = "; ".join(f"{trial.attention}: {trial.summary}" for trial in trials)
+        raise CheckError(
+            f"no engine passed, so none was written ({reasons}); try a higher precision"
+        )
+    return min((trial for trial in trials if trial.passed), key=lambda trial: trial.p50_ms or 0)
+
+
+def _labelled(job: BuildJob, report: Report) -> Report:
+    return lambda stage, done, total: report(f"{job.attention} attention: {stage}", done, total)
+
+
+def _timing_cache(target: Target, given: Path | None) -> Path | None:
+    """TensorRT refuses a cache from another version or GPU, so each pair has its own."""
+    if target.library != TENSORRT:
+        if given:
+            raise InputError("TensorRT-RTX times nothing while it builds; drop --timing-cache")
+        return None
+    if given is None:
+        version = require(TENSORRT, "building an engine").__version__
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        name = re.sub(r"[^\w.]+", "-", f"{version} {target.gpu}")
+        path = home / "txl-export" / f"{name}.timing"
+    else:
+        path = given
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if os.access(path.parent, os.W_OK):
+        return path
+    if given:
+        raise InputError(f"can't write {given}; choose a place that you can write to")
+    return None  # a read-only home only makes the next build slower

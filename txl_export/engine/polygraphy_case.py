@@ -1,0 +1,106 @@
+"""Saves a parity failure so that `polygraphy run` can reproduce it without this package's loop."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from txl_export import atomic
+from txl_export.bundle import Bundle, files
+from txl_export.bundle.contract import LENGTHS, SEEN
+from txl_export.bundle.engine import TARGETS, Engine
+from txl_export.bundle.memory import to_rings
+from txl_export.errors import InputError
+from txl_export.optional import require
+from txl_export.parity import TOLERANCES, Failure
+from txl_export.plugin.library import RTX
+
+Tensors = dict[str, NDArray[Any]]
+
+INPUTS, OUTPUTS, SCRIPT = "inputs.json", "reference.json", "load_inputs.py"
+
+# Polygraphy runs a data loader's script before it deserializes, which is when the plugin is needed.
+_SCRIPT = '''"""Registers the attention plugin, and gives Polygraphy the failing step."""
+
+import {library}
+from polygraphy.json import load_json
+
+from txl_export.plugin.python_form import register
+
+register({library})
+
+
+def load_data():
+    return load_json({inputs!r})
+'''
+
+
+def save_case(
+    bundle: Bundle,
+    failure: Failure,
+    folder: str | os.PathLike[str],
+    engine: Engine | str | os.PathLike[str] | None = None,
+) -> str:
+    """Write the step's inputs and the reference's outputs, and return the command to run."""
+    require("polygraphy", "saving a Polygraphy case")
+    from polygraphy.comparator import RunResults
+    from polygraphy.json import to_json
+
+    folder, contract = Path(folder), bundle.contract
+    if contract.memory_dtype == "bfloat16":
+        raise InputError("Polygraphy's files can't hold NumPy bf16 memories; reproduce it in fp16")
+    built = engine if engine is None or isinstance(engine, Engine) else Engine(engine)
+    feeds, expected = _unpadded_steps(bundle, failure)
+    if built and any(spec.name == TARGETS for spec in built.inputs):
+        for feed in feeds:
+            feed[TARGETS] = np.zeros(feed[contract.input].shape[:2], np.int64)
+
+    texts = {INPUTS: to_json(feeds)}
+    command = ["polygraphy", "run"]
+    if built is None:
+        command += [str(bundle.path(files.MODEL)), "--onnxrt"]
+    else:
+        command += [str(built.file), "--model-type", "engine", "--trt"]
+    if built and built.manifest.needs_python:
+        inputs = str((folder / INPUTS).resolve())
+        texts[SCRIPT] = _SCRIPT.format(library=built.manifest.library, inputs=inputs)
+        command += ["--data-loader-script", str(folder / SCRIPT)]
+    else:
+        command += ["--load-inputs", str(folder / INPUTS)]
+    if expected:
+        results = RunResults()
+        results.add(expected, runner_name="reference")
+        texts[OUTPUTS] = to_json(results)
+        tolerance = str(bundle.manifest.tolerance or TOLERANCES[contract.precision])
+        command += ["--load-outputs", str(folder / OUTPUTS), "--check-error-stat", "mean"]
+        command += ["--atol", tolerance, "--rtol", "0"]
+
+    for name, text in texts.items():
+        with atomic.new_file(folder / name) as draft:
+            draft.write_text(text, encoding="utf-8")
+    for_rtx = built is not None and built.manifest.library == RTX
+    return "POLYGRAPHY_USE_TENSORRT_RTX=1 " * for_rtx + shlex.join(command)
+
+
+def _unpadded_steps(bundle: Bundle, failure: Failure) -> tuple[list[Tensors], list[Tensors]]:
+    """Inputs and expected outputs. Polygraphy would compare padding too, so rows go one by one."""
+    contract, expected = bundle.contract, failure.expected()
+    feeds, outputs = [], []
+    for row in np.flatnonzero(failure.lengths):
+        length, memory = failure.lengths[row], failure.memories[row]
+        rings = to_rings(contract, [memory], contract.capacity)
+        feeds.append(
+            {
+                contract.input: failure.inputs[row, None, :length],
+                LENGTHS: np.array([[length]], np.int64),
+                SEEN: np.array([[memory.seen]], np.int64),
+                **dict(zip(contract.memory_names, rings, strict=True)),
+            }
+        )
+        outputs.append({name: values[row, None, :length] for name, values in expected.items()})
+    return feeds, outputs if expected else []

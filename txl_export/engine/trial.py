@@ -1,0 +1,36 @@
+"""A new engine's first run on this machine's GPU: parity, then latency."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from txl_export.bundle import Bundle
+from txl_export.bundle.engine import Engine
+from txl_export.engine.child import Report
+
+_TIMED_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Trial:
+    attention: str
+    passed: bool
+    summary: str
+    p50_ms: float | None = None  # a step at the profile's opt sizes, with transfers
+
+
+def run_trial(job: tuple[Bundle, Path], report: Report) -> Trial:
+    from txl_export.backends import open_backend
+    from txl_export.bench import time_backends
+    from txl_export.parity import check_parity
+
+    bundle, folder = job
+    engine, backend = Engine(folder), open_backend(bundle, engine=folder)
+    parity = check_parity(bundle, backend, progress=lambda *done: report("parity", *done))
+    if not parity.passed:
+        return Trial(engine.attention, False, parity.summary)
+    report("timing", 0, 1)
+    sizes = engine.manifest.profiles[0]
+    (timing,) = time_backends(
+        [backend], batch=sizes.opt_batch, segment_len=sizes.opt_length, steps=_TIMED_STEPS
+    )
+    return Trial(engine.attention, True, parity.summary, timing.p50_ms)
