@@ -148,9 +148,9 @@ def _find_gpu() -> tuple[Gpu | None, Gap | None]:
     except UnavailableError as error:
         if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
             return None, Gap("no NVIDIA driver was found", "use a machine with an NVIDIA GPU")
-        if not installed("cuda"):
-            return None, Gap("cuda-bindings is not installed", "pip install cuda-bindings")
-        return None, Gap(str(error).split(";")[0], "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        problem, _, command = str(error).partition("; run: ")
+        mends = command.startswith("pip")
+        return None, Gap(problem, command if mends else "check nvidia-smi and CUDA_VISIBLE_DEVICES")
 
 
 def _version(package: str) -> str | None:

@@ -41,7 +41,7 @@ def choose_target(library: str | None, sm: int | None) -> Target:
     else:
         name = TENSORRT if local and (TENSORRT in present or RTX not in present) else RTX
     if name == TENSORRT and local is None:
-        here = f"this one is SM {gpu.sm}" if gpu else "this machine has none"
+        here = f"this one is SM {gpu.sm}" if gpu else "none is usable here (see: txl-export doctor)"
         raise UnavailableError(
             f"TensorRT builds only for the GPU that it runs on, and {here}; "
             "build on the target, or give --library rtx"

@@ -42,6 +42,12 @@ class Gpu:
             raise UnavailableError(
                 "this machine has no NVIDIA driver; use a machine with an NVIDIA GPU"
             ) from error
+        major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
+        if driver().CUDA_VERSION // 1000 > major:
+            raise UnavailableError(
+                f"cuda-bindings is newer than the driver's CUDA {major}.{minor}; "
+                f"run: pip install 'cuda-bindings<{major + 1}'"
+            )
         device = call("cuDeviceGet", 0)
 
         def attribute(name: str) -> int:
@@ -51,7 +57,7 @@ class Gpu:
         self.name: str = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
         self.sm = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
-        self.cuda_version = "{}.{}".format(*divmod(call("cuDriverGetVersion") // 10, 100))
+        self.cuda_version = f"{major}.{minor}"
         self._context = call("cuDevicePrimaryCtxRetain", device)
 
     def activate(self) -> None:
@@ -60,10 +66,11 @@ class Gpu:
 
     def release_with(self, owner: object, function: str, handle: Any) -> None:
         """Free a handle when its owner goes. At exit the driver frees everything itself."""
+        bindings = driver()
 
         def release() -> None:
-            self.activate()
-            getattr(driver(), function)(handle)
+            bindings.cuCtxSetCurrent(self._context)
+            getattr(bindings, function)(handle)
 
         weakref.finalize(owner, release).atexit = False  # type: ignore[misc]
 
