@@ -36,8 +36,9 @@ class Memory:
 
 def to_rings(contract: Contract, memories: Sequence[Memory], capacity: int) -> list[NDArray[Any]]:
     """The graph's memory inputs, one row for each memory."""
-    shape = (len(memories), *contract.memory_shape(capacity))
-    rings = [_aligned_zeros(shape, _STORAGE[contract.memory_dtype]) for _ in contract.memory_names]
+    # One large block, because NumPy asks for huge pages for those.
+    shape = (len(contract.memory_names), len(memories), *contract.memory_shape(capacity))
+    rings = list(_aligned_zeros(shape, _STORAGE[contract.memory_dtype]))
     for row, memory in enumerate(memories):
         runs = _runs(memory.seen, contract.remembered(memory.seen), capacity) if memory.seen else []
         for ring, tensor in zip(rings, memory.tensors, strict=True):

@@ -38,19 +38,25 @@ class GraphBuilder:
         self._graph.outputs.append(_declare(value, spec))
 
     def part(self, name: str, operands: Mapping[str, Operand], scope: str = "") -> ir.Value:
-        """Copy all that the template's output `out_<name>` depends on, reading these operands."""
+        """Copy all that the template's output `out_<name>` depends on.
+
+        `operands` stand in for the template's values of those names.
+        """
         self._scope = scope
         copies: dict[ir.Value, Operand] = {}
 
         def copy(value: ir.Value) -> Operand:
             if value not in copies:
-                if (node := value.producer()) is not None:
-                    inputs = [None if x is None else copy(x) for x in node.inputs]
-                    copies[value] = self.translate(node, inputs)
-                elif value.const_value is not None:
-                    copies[value] = self.constant(value.const_value.numpy())
+                # The exporter names inner values after their operators, which a weight's name may match.
+                if value.name in operands and (value.is_graph_input() or value.is_graph_output()):
+                    copies[value] = operands[value.name]
+                elif (node := value.producer()) is not None:
+                    made = self.translate(node, [None if x is None else copy(x) for x in node.inputs]).producer()
+                    assert made is not None
+                    copies.update(zip(node.outputs, made.outputs, strict=True))
                 else:
-                    copies[value] = operands[str(value.name)]
+                    assert value.const_value is not None, value
+                    copies[value] = self.constant(value.const_value.numpy())
             return copies[value]
 
         return self.value(copy(self._parts[f"out_{name}"]))
@@ -66,8 +72,9 @@ class GraphBuilder:
         key = (op_type, inputs, repr(sorted(attributes.items())))
         if key not in self._made:
             name = f"{self._scope}{op_type}_{len(self._graph)}"
-            node = ir.node(op_type, inputs, attributes, name=name)
-            node.outputs[0].name = f"{name}_output"
+            node = ir.node(op_type, inputs, attributes, name=name, num_outputs=attributes.get("num_outputs", 1))
+            for index, output in enumerate(node.outputs):
+                output.name = f"{name}:{index}"
             self._graph.append(node)
             self._made[key] = node.outputs[0]
         return self._made[key]

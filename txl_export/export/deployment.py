@@ -67,15 +67,14 @@ def embed(config: ModelConfig, tokens: Tensor, valid: Tensor, w: Tensors) -> Ten
     chosen = embedded[0]
     for cutoff, rows in zip(config.cutoffs, embedded[1:], strict=True):
         chosen = torch.where((tokens >= cutoff)[..., None], rows, chosen)
-    return chosen * config.d_model**0.5
+    return (chosen * config.d_model**0.5).flatten(0, 1)
 
 
 def layer(
     config: ModelConfig, x: Tensor, memory: list[Tensor], at: Addresses, w: Tensors
 ) -> Tensors:
-    """One layer on [batch, length, d_model]; `memory` is [keys, values] or [hidden states]."""
-    dtype, heads = w["query"].dtype, (config.n_heads, config.d_head)
-    segment, x = x.shape[:2], x.flatten(0, 1)
+    """One layer on [batch * length, d_model]; `memory` is [keys, values] or [hidden states]."""
+    dtype, heads, segment = w["output"].dtype, (config.n_heads, config.d_head), at.valid.shape
 
     def norm(x: Tensor, name: str) -> Tensor:
         return F.layer_norm(
@@ -87,9 +86,9 @@ def layer(
 
     unpadded = x * at.valid.reshape(-1, 1).float()
     rows = attention_input(unpadded)
-    named = {"query": (rows @ w["query"] + w["query_bias"]).view(*segment, *heads)}
+    projected = (rows @ w["project"] + w["project_bias"]).view(*segment, -1, config.d_head)
     if len(memory) == 2:
-        named |= {name: (rows @ w[name]).view(*segment, *heads) for name in ("key", "value")}
+        named = dict(zip(("query", "key", "value"), projected.chunk(3, dim=2), strict=True))
         keys = named["new_memory_0"] = _write(memory[0], at.writes, named["key"])
         values = named["new_memory_1"] = _write(memory[1], at.writes, named["value"])
     else:
@@ -99,7 +98,7 @@ def layer(
             (context @ w[name]).view(*states.shape[:2], *heads).transpose(1, 2)
             for name in ("key", "value")
         )
-        named["new_memory_0"] = states
+        named = {"query": projected, "new_memory_0": states}
     named["attended"] = attend(named["query"], keys, values, w["positions"], at.columns)
 
     x = x + (named["attended"].reshape(-1, config.d_attention) @ w["output"]).float()
@@ -108,7 +107,7 @@ def layer(
     inner = (rows @ w["expand"] + w["expand_bias"]).relu()
     x = x + (inner @ w["contract"] + w["contract_bias"]).float()
     x = x if config.pre_norm else norm(x, "feed_forward_norm")
-    return named | {"layer_output": x.unflatten(0, segment)}
+    return named | {"layer_output": x}
 
 
 def attend(
@@ -138,15 +137,14 @@ def cluster(index: int, hidden: Tensor, w: Tensors) -> Tensor:
     return logits.float().log_softmax(dim=-1)
 
 
-def distribution(config: ModelConfig, hidden: Tensor, w: Tensors) -> Tensor:
-    """Log-probabilities of the whole vocabulary, [batch, length, vocab_size]."""
-    rows = hidden.flatten(0, 1)
+def distribution(config: ModelConfig, rows: Tensor, w: Tensors) -> Tensor:
+    """Log-probabilities of the whole vocabulary, for [rows, d_model]."""
     log_probs = cluster(0, rows, w)
     if config.cutoffs:
         totals = log_probs[:, config.cutoffs[0] :]
         tails = [cluster(i + 1, rows, w) + totals[:, i : i + 1] for i in range(len(config.cutoffs))]
         log_probs = torch.cat([log_probs[:, : config.cutoffs[0]], *tails], dim=-1)
-    return log_probs.unflatten(0, hidden.shape[:2])
+    return log_probs
 
 
 def _write(memory: Tensor, indices: Tensor, states: Tensor) -> Tensor:

@@ -67,11 +67,8 @@ def fold_layer(model: TransformerXL, index: int, contract: Contract) -> Tensors:
     u, v = model.biases_of(index)
     scale = config.d_head**-0.5
     key, value = attention.key_value.weight.chunk(2)
+    query, query_bias = attention.query.weight * scale, u.flatten() * scale
     weights = {
-        "query": attention.query.weight.T * scale,
-        "query_bias": u.flatten() * scale,
-        "key": key.T,
-        "value": value.T,
         "positions": _position_table(
             attention.position.weight, model.inv_freq, (v - u) * scale, contract
         ),
@@ -84,16 +81,18 @@ def fold_layer(model: TransformerXL, index: int, contract: Contract) -> Tensors:
         "feed_forward_norm_scale": feed_forward.norm.weight,
         "feed_forward_norm_shift": feed_forward.norm.bias,
     }
-    shift = layer.norm.bias
-    if not config.pre_norm:
-        return weights | {"attention_norm_shift": shift}
-    # Without the norm's shift, a zero state has a zero key and value, so zeros are a fresh memory.
-    # The shift adds one vector to all keys, which softmax ignores, and one to all values, which
-    # comes out of the weighted mean unchanged.
-    return weights | {
-        "query_bias": weights["query_bias"] + shift @ weights["query"],
-        "output_bias": shift @ weights["value"] @ weights["output"],
-    }
+    if config.pre_norm:
+        # Without the norm's shift, a zero state has a zero key and value, so zeros are a fresh
+        # memory. The shift adds one vector to all keys, which softmax ignores, and one to all
+        # values, which comes out of their weighted mean unchanged.
+        query_bias = query_bias + query @ layer.norm.bias
+        weights["output_bias"] = attention.output.weight @ (value @ layer.norm.bias)
+    else:
+        weights["attention_norm_shift"] = layer.norm.bias
+    if contract.memory == "hidden":
+        return weights | {"project": query.T, "project_bias": query_bias, "key": key.T, "value": value.T}
+    project_bias = F.pad(query_bias, (0, 2 * config.d_attention))
+    return weights | {"project": torch.cat([query, key, value]).T, "project_bias": project_bias}
 
 
 def _position_table(

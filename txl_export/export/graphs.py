@@ -88,15 +88,13 @@ def _add_model(
     for index, weights in enumerate(stored.layers):
         scope, names = files.layer_scope(index), contract.memory_names_of(index)
         memory = {f"memory_{i}": inputs[name] for i, name in enumerate(names)}
-        operands = {**shared, **weights, **memory, "layer_input": x}
+        operands = {**shared, **weights, **memory, "out_embedded": x}
         # Attention's inputs and output get fixed names, by which the plugin's fusion finds them.
         for name in ("query", "key", "value", "attended") if contract.memory == "kv" else ():
             builder.part(name, operands, scope).name = f"{scope}attention/{name}"
         for i, name in enumerate(names):
             outputs[NEW + name] = builder.part(f"new_memory_{i}", operands, scope)
         x = builder.part("layer_output", operands, scope)
-    if contract.output == "log_probs":
-        x = builder.part("log_probs", {**shared, "hidden": x}, "head/")
-    outputs[contract.output] = x
+    outputs[contract.output] = builder.part(contract.output, {**shared, "out_layer_output": x}, "head/")
     for spec in contract.outputs:
         builder.output(outputs[spec.name], declared(spec))

@@ -13,7 +13,7 @@ from txl_export.export.quantization import INT4_BLOCK
 from txl_export.export.weights import Weight
 
 _FLOAT, _BFLOAT16 = int(ir.DataType.FLOAT), int(ir.DataType.BFLOAT16)
-_MOVES_DATA = {"Cast", "Concat", "Gather", "Reshape", "ScatterND", "Shape", "Transpose"}
+_MOVES_DATA = {"Cast", "Concat", "Gather", "Reshape", "ScatterND", "Shape", "Split", "Transpose"}
 
 
 class PortableBuilder(GraphBuilder):

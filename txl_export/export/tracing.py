@@ -23,7 +23,7 @@ _EXAMPLE_SIZES = {"batch": 3, "length": 5, "slots": 11, "rows": 7, "steps": 13, 
 
 
 class _Parts(nn.Module):
-    """Each part has its own inputs, so that `GraphBuilder` can chain and repeat them."""
+    """A model of one layer. Its named values are where `GraphBuilder` cuts it, to repeat the layer."""
 
     def __init__(self, config: ModelConfig, names: list[str]) -> None:
         super().__init__()
@@ -38,15 +38,17 @@ class _Parts(nn.Module):
         at = deployment.address(
             config, segment.shape[1], x["lengths"], x["seen"], x["any_memory"], x
         )
-        layer = deployment.layer(config, x["layer_input"], memory, at, x)
-        outputs = {f"out_{name}": tensor for name, tensor in layer.items()}
-        outputs["out_seen"] = x["seen"] + x["lengths"]
         if segment.is_floating_point():
-            outputs["out_embedded"] = torch.where(at.valid[..., None], segment, 0.0)
+            embedded = torch.where(at.valid[..., None], segment, 0.0).flatten(0, 1)
         else:
-            outputs["out_embedded"] = deployment.embed(config, segment, at.valid, x)
+            embedded = deployment.embed(config, segment, at.valid, x)
+        layer = deployment.layer(config, embedded, memory, at, x)
+        outputs = {f"out_{name}": tensor for name, tensor in layer.items()}
+        outputs |= {"out_embedded": embedded, "out_seen": x["seen"] + x["lengths"]}
+        outputs["out_hidden"] = layer["layer_output"].unflatten(0, segment.shape[:2])
         if "head_table_0" in x:
-            outputs["out_log_probs"] = deployment.distribution(config, x["hidden"], x)
+            log_probs = deployment.distribution(config, layer["layer_output"], x)
+            outputs["out_log_probs"] = log_probs.unflatten(0, segment.shape[:2])
             for i in range(len(config.clusters)):
                 outputs[f"out_cluster_{i}"] = deployment.cluster(i, x["hidden_rows"], x)
         return outputs
@@ -66,8 +68,6 @@ def trace(contract: Contract, weights: dict[str, tuple[torch.dtype, tuple[int, .
             f"memory_{i}": (memory_dtype, memory_shape)
             for i in range(len(contract.memory_names_of(0)))
         },
-        "layer_input": (torch.float32, ("batch", "length", config.d_model)),
-        "hidden": (torch.float32, ("batch", "length", config.d_model)),
         "hidden_rows": (torch.float32, ("rows", config.d_model)),
         **weights,
         "steps": (torch.int64, ("steps",)),

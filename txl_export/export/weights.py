@@ -13,7 +13,7 @@ from txl_export.errors import InputError
 from txl_export.export import quantization
 from txl_export.export.deployment import Tensors
 
-_LAYER_MATRICES = ("query", "key", "value", "output", "expand", "contract")
+_LAYER_MATRICES = ("project", "key", "value", "output", "expand", "contract")
 _ALWAYS_FP32 = ("_norm_scale", "_norm_shift", "output_bias")
 _SMALLEST_QUANTIZED_TABLE = 1024  # rows; a smaller one costs accuracy and saves nothing
 _INLINE_BYTES = 256
