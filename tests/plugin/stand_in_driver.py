@@ -140,7 +140,9 @@ class Device:
         self.submit(lambda: self._copy(host, self.bytes_at(pointer, n_bytes).ctypes.data, n_bytes))
 
     def cuMemcpyDtoDAsync(self, target, source, n_bytes, stream):
-        self.submit(lambda: np.copyto(self.bytes_at(target, n_bytes), self.bytes_at(source, n_bytes)))
+        self.submit(
+            lambda: np.copyto(self.bytes_at(target, n_bytes), self.bytes_at(source, n_bytes))
+        )
 
     _copy = staticmethod(ctypes.memmove)
 

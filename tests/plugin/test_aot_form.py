@@ -1,10 +1,7 @@
 """The ahead-of-time form. Only TensorRT on a GPU can build it, so these check what it would be given."""
 
 import ctypes
-import json
 import subprocess
-import sys
-from importlib.util import find_spec
 
 import pytest
 
@@ -42,5 +39,11 @@ def test_the_ptx_takes_inputs_then_the_length_then_outputs_and_still_assembles(t
     assert names == [*INPUTS, "length", *OUTPUTS]
     assert declared_parameters(ptx) == [pointer] * len(INPUTS) + [ctypes.c_int32] + [pointer] * 3
     (tmp_path / "kernel.ptx").write_text(ptx)
-    command = [triton.knobs.nvidia.ptxas.path, "--gpu-name=sm_86", "kernel.ptx", "-o", "kernel.cubin"]
+    command = [
+        triton.knobs.nvidia.ptxas.path,
+        "--gpu-name=sm_86",
+        "kernel.ptx",
+        "-o",
+        "kernel.cubin",
+    ]
     subprocess.run(command, cwd=tmp_path, check=True)

@@ -84,7 +84,9 @@ def operands_for(length):
     return poisoned(SHAPE, random_operands(SHAPE, length, [length, length // 2], [1234, 70]))
 
 
-@pytest.mark.parametrize(("length", "multiprocessors", "launches"), [(40, 2, 1), (3, 2, 1), (1, 84, 2), (20, 84, 2)])
+@pytest.mark.parametrize(
+    ("length", "multiprocessors", "launches"), [(40, 2, 1), (3, 2, 1), (1, 84, 2), (20, 84, 2)]
+)
 def test_enqueue_only_launches_and_gets_the_right_answer(plugin, length, multiprocessors, launches):
     with stand_in(multiprocessors=multiprocessors) as device:
         prepare(device, plugin)
@@ -109,7 +111,9 @@ def test_a_kernel_with_much_shared_memory_asks_for_it(plugin):
     large = dataclasses.replace(binary.unpack(plugin.kernels)["wide"], shared_bytes=90_000)
     with stand_in(multiprocessors=1) as device:
         device.kernels = [large]
-        Launcher(SHAPE, {"wide": large}).enqueue(dict.fromkeys(INPUTS + OUTPUTS, 256), 1, 40, 0, STREAM)
+        Launcher(SHAPE, {"wide": large}).enqueue(
+            dict.fromkeys(INPUTS + OUTPUTS, 256), 1, 40, 0, STREAM
+        )
     assert device.launches == [(large, STREAM)]
 
 

@@ -51,7 +51,9 @@ class GraphBuilder:
                 if value.name in operands and (value.is_graph_input() or value.is_graph_output()):
                     copies[value] = operands[value.name]
                 elif (node := value.producer()) is not None:
-                    made = self.translate(node, [None if x is None else copy(x) for x in node.inputs]).producer()
+                    made = self.translate(
+                        node, [None if x is None else copy(x) for x in node.inputs]
+                    ).producer()
                     assert made is not None
                     copies.update(zip(node.outputs, made.outputs, strict=True))
                 else:
@@ -72,7 +74,9 @@ class GraphBuilder:
         key = (op_type, inputs, repr(sorted(attributes.items())))
         if key not in self._made:
             name = f"{self._scope}{op_type}_{len(self._graph)}"
-            node = ir.node(op_type, inputs, attributes, name=name, num_outputs=attributes.get("num_outputs", 1))
+            node = ir.node(
+                op_type, inputs, attributes, name=name, num_outputs=attributes.get("num_outputs", 1)
+            )
             for index, output in enumerate(node.outputs):
                 output.name = f"{name}:{index}"
             self._graph.append(node)

@@ -90,7 +90,12 @@ def fold_layer(model: TransformerXL, index: int, contract: Contract) -> Tensors:
     else:
         weights["attention_norm_shift"] = layer.norm.bias
     if contract.memory == "hidden":
-        return weights | {"project": query.T, "project_bias": query_bias, "key": key.T, "value": value.T}
+        return weights | {
+            "project": query.T,
+            "project_bias": query_bias,
+            "key": key.T,
+            "value": value.T,
+        }
     project_bias = F.pad(query_bias, (0, 2 * config.d_attention))
     return weights | {"project": torch.cat([query, key, value]).T, "project_bias": project_bias}
 

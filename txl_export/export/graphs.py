@@ -95,6 +95,8 @@ def _add_model(
         for i, name in enumerate(names):
             outputs[NEW + name] = builder.part(f"new_memory_{i}", operands, scope)
         x = builder.part("layer_output", operands, scope)
-    outputs[contract.output] = builder.part(contract.output, {**shared, "out_layer_output": x}, "head/")
+    outputs[contract.output] = builder.part(
+        contract.output, {**shared, "out_layer_output": x}, "head/"
+    )
     for spec in contract.outputs:
         builder.output(outputs[spec.name], declared(spec))

@@ -43,7 +43,7 @@ class Gpu:
                 "this machine has no NVIDIA driver; use a machine with an NVIDIA GPU"
             ) from error
         major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
-        if driver().CUDA_VERSION // 1000 > major:
+        if major < driver().CUDA_VERSION // 1000:
             raise UnavailableError(
                 f"cuda-bindings is newer than the driver's CUDA {major}.{minor}; "
                 f"run: pip install 'cuda-bindings<{major + 1}'"

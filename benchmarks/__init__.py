@@ -1,0 +1,1 @@
+"""Scripts that measure the package against its peers, its floors and its targets."""
