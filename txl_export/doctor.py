@@ -16,10 +16,10 @@ from txl_export.errors import UnavailableError
 from txl_export.optional import installed
 from txl_export.plugin.cuda import Gpu, require_gpu
 from txl_export.plugin.geometry import OLDEST_SM
-from txl_export.plugin.library import EXTRAS, RTX, TENSORRT, installed_libraries
+from txl_export.plugin.library import PACKAGES, RTX, TENSORRT, installed_libraries
 from txl_export.version import VERSION
 
-_PACKAGES = (
+_LISTED = (
     "numpy", "torch", "onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu",
     "tensorrt", "tensorrt-rtx", "polygraphy", "triton", "cuda-bindings",
 )  # fmt: skip
@@ -70,7 +70,7 @@ Check = Callable[[], Gap | None]
 
 
 def diagnose() -> Diagnosis:
-    packages = {name: _version(name) for name in _PACKAGES}
+    packages = {name: _version(name) for name in _LISTED}
     gpu, no_gpu = _find_gpu()
     present = installed_libraries()
     library = TENSORRT if gpu and (TENSORRT in present or RTX not in present) else RTX
@@ -89,10 +89,10 @@ def diagnose() -> Diagnosis:
             return None
         return Gap(f"{gpu.name} is older than Ampere", "txl-export build --attention native")
 
-    engines = [_modules(EXTRAS[library], library), _loads(library)]
+    engines = [_modules(PACKAGES[library], library), _loads(library)]
     builder = [
         *engines,
-        _modules(EXTRAS[library], "polygraphy"),
+        _modules("polygraphy", "polygraphy"),
         _modules("onnx onnx-ir", "onnx_ir"),
     ]
     on_cpu = [_modules("onnxruntime", "onnxruntime"), one_runtime]
@@ -102,7 +102,10 @@ def diagnose() -> Diagnosis:
         "pip install --force-reinstall torch",
     )
     checks: dict[str, list[Check]] = {
-        "export": [_modules("txl-export", "torch", "onnx", "onnx_ir", "onnxscript"), *on_cpu],
+        "export": [
+            _modules("torch onnx onnx-ir onnxscript", "torch", "onnx", "onnx_ir", "onnxscript"),
+            *on_cpu,
+        ],
         "backend onnxruntime": [
             *on_cpu,
             _provider("CPU", "pip install --force-reinstall onnxruntime"),
@@ -170,7 +173,7 @@ def _modules(package: str, *modules: str) -> Check:
 
 def _loads(library: str) -> Check:
     code = f"from txl_export.plugin.library import load_library; load_library({library!r})"
-    return _probe(code, f"pip install -U --force-reinstall {EXTRAS[library]}")
+    return _probe(code, f"pip install -U --force-reinstall {PACKAGES[library]}")
 
 
 def _provider(prefix: str, remedy: str) -> Check:

@@ -92,7 +92,7 @@ class HiddenPrediction(Prediction):
     ) -> None:
         self._clusters = contract.config.clusters
         self._hidden, self._lengths, self._targets = hidden, lengths, targets
-        self._cluster = cluster if contract.output == "log_probs" else _no_head
+        self._cluster = cluster if contract.output == "log_probs" else no_head
 
     def hidden(self) -> Floats:
         return self._hidden
@@ -169,7 +169,7 @@ def distribution_after(
     return Distribution(cluster(0, row)[0], clusters[1:], lambda index: cluster(index, row)[0])
 
 
-def _no_head(cluster: int, hidden: Floats) -> Floats:
+def no_head(cluster: int, hidden: Floats) -> Floats:
     raise InputError(
         "this bundle gives hidden states and has no vocabulary head; export it without --output-kind hidden"
     )

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export.backends.backend import Backend, State
-from txl_export.backends.prediction import Distribution, HiddenPrediction, Prediction, _no_head
+from txl_export.backends.prediction import Distribution, HiddenPrediction, Prediction, no_head
 from txl_export.backends.trt_buffers import DeviceBlock, StagedBlock, storage_of
 from txl_export.backends.trt_engine import LoadedEngine
 from txl_export.bundle import Bundle, Memory
@@ -121,7 +121,7 @@ class _TensorRtState(State):
         self._counts = received.host(NEW + SEEN, length).copy()
         if not self._scores:
             hidden = received.host(contract.output, length).copy()
-            return HiddenPrediction(contract, hidden, lengths, targets, _no_head)
+            return HiddenPrediction(contract, hidden, lengths, targets, no_head)
         losses = None if targets is None else received.host(NLL, length).copy()
         return _DevicePrediction(self._backend, self._kept, length, lengths, losses)
 

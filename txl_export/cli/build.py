@@ -1,9 +1,13 @@
 """txl-export build"""
 
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from txl_export.cli import options
 from txl_export.cli.output import (
     json_option,
     note,
@@ -14,17 +18,13 @@ from txl_export.cli.output import (
     stages,
 )
 
+if TYPE_CHECKING:
+    from txl_export.engine import BuildResult
+
 
 @click.command()
-@click.argument("bundle_path", metavar="BUNDLE", type=click.Path(path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    metavar="DIR",
-    type=click.Path(path_type=Path),
-    help="The engine's folder.",
-)
+@options.bundle_argument
+@options.output_folder
 @click.option(
     "--attention",
     type=click.Choice(["auto", "plugin", "native"]),
@@ -61,13 +61,13 @@ from txl_export.cli.output import (
 )
 @click.option(
     "--timing-cache",
-    type=click.Path(path_type=Path, dir_okay=False),
-    help="[default: in ~/.cache/txl-export]",
+    type=options.PATH,
+    help="TensorRT's timings.  [default: in ~/.cache/txl-export]",
 )
-@click.option("--force", is_flag=True, help="Replace an existing engine.")
+@options.force_option
 @json_option
 def build(
-    bundle_path: Path,
+    bundle: Path,
     output: Path,
     attention: str,
     sm: int | None,
@@ -80,21 +80,23 @@ def build(
     **sizes: int | None,
 ) -> None:
     """Build a TensorRT engine from a bundle."""
-    from txl_export.bundle import Bundle
     from txl_export.engine import build_engine
     from txl_export.engine.profiles import load_profile
-    from txl_export.plugin.library import TITLES
 
-    with stages() as report:
+    with stages() as update:
         result = build_engine(
-            Bundle(bundle_path), output, attention=attention, sm=sm, profile=load_profile(profile, **sizes),
-            library=library, aot=aot, timing_cache=timing_cache, force=force, report=report,
+            bundle, output, attention=attention, sm=sm, profile=load_profile(profile, **sizes),
+            library=library, aot=aot, timing_cache=timing_cache, force=force, progress=update,
         )  # fmt: skip
-    for text in result.notes:
-        note(text)
     if as_json:
         print_json(result.to_dict())
-        return
+    else:
+        show_build(result)
+
+
+def show_build(result: BuildResult) -> None:
+    from txl_export.plugin.library import TITLES
+
     engine, manifest = result.engine, result.engine.manifest
     plugins = f", {manifest.plugin_layers} layers" if manifest.plugin_layers else ""
     fields = {
@@ -110,3 +112,5 @@ def build(
     if result.trials:
         rows = [(t.attention, t.passed, t.p50_ms and f"{t.p50_ms:.3f}") for t in result.trials]
         print_table("Candidates", ["attention", "passed", "p50 ms"], rows)
+    for text in result.notes:
+        note(f"Note: {text}")

@@ -17,7 +17,7 @@ from txl_export import atomic
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.engine import PLAN, Engine
 from txl_export.engine.builder import BuildJob, run_build
-from txl_export.engine.child import Report, run_in_child
+from txl_export.engine.child import run_in_child
 from txl_export.engine.profiles import PARITY_BATCH, BuildProfile, load_profile
 from txl_export.engine.target import Target, choose_attentions, choose_target
 from txl_export.engine.trial import Trial, run_trial
@@ -25,6 +25,7 @@ from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.limits import check_range
 from txl_export.optional import require
 from txl_export.plugin.library import TENSORRT
+from txl_export.progress import StageProgress, no_stages
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class BuildResult:
 
 
 def build_engine(
-    bundle: Bundle,
+    bundle: Bundle | str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
     attention: str = "auto",
@@ -53,12 +54,13 @@ def build_engine(
     profile: BuildProfile | str | os.PathLike[str] = "default",
     library: str | None = None,
     aot: bool = False,
-    timing_cache: Path | None = None,
+    timing_cache: str | os.PathLike[str] | None = None,
     force: bool = False,
-    report: Report = lambda stage, done, total: None,
+    progress: StageProgress = no_stages,
 ) -> BuildResult:
     """Write an engine folder. With the target GPU here, only an engine that passes parity is kept."""
     started, output = time.perf_counter(), Path(output)
+    bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     profile = profile if isinstance(profile, BuildProfile) else load_profile(profile)
     profile.shapes(bundle.contract)  # refuses sizes that can't be built, before any work
     target = choose_target(library, None if sm is None else check_range("sm", sm, 70, 999))
@@ -67,7 +69,7 @@ def build_engine(
         notes.append(f"The engine takes batches up to {PARITY_BATCH}, which parity needs.")
     require("onnx_ir", "building an engine", "onnx onnx-ir")
     bundle.path(files.MODEL)
-    cache = _timing_cache(target, timing_cache)
+    cache = _timing_cache(target, Path(timing_cache) if timing_cache else None)
     command = shlex.join(["txl-export", "parity", str(bundle.folder), "--engine", str(output)])
 
     with atomic.new_folder(output, force=force, is_ours=Engine.is_engine) as draft:
@@ -75,11 +77,11 @@ def build_engine(
             BuildJob(bundle, draft / kind, target, kind, aot, profile, cache) for kind in attentions
         ]
         if target.gpu is None:
-            _build(jobs[0], report)
+            _build(jobs[0], progress)
             trials, kept = [], jobs[0].attention
             verification = f"not verified; on the target GPU, run: {command}"
         else:
-            trials = [_build_and_try(job, report, alone=len(jobs) == 1) for job in jobs]
+            trials = [_build_and_try(job, progress, alone=len(jobs) == 1) for job in jobs]
             best = _fastest(trials)
             kept, verification = best.attention, f"on {target.gpu}: {best.summary}"
             notes += [
@@ -97,17 +99,17 @@ def build_engine(
     return BuildResult(Engine(output), trials, notes, command, time.perf_counter() - started)
 
 
-def _build(job: BuildJob, report: Report) -> None:
+def _build(job: BuildJob, progress: StageProgress) -> None:
     job.folder.mkdir()
-    run_in_child(run_build, job, job.target.library, _labelled(job, report))
+    run_in_child(run_build, job, job.target.library, _labelled(job, progress))
 
 
-def _build_and_try(job: BuildJob, report: Report, *, alone: bool) -> Trial:
+def _build_and_try(job: BuildJob, progress: StageProgress, *, alone: bool) -> Trial:
     """One candidate's failure leaves the other its chance."""
     try:
-        _build(job, report)
+        _build(job, progress)
         return run_in_child(
-            run_trial, (job.bundle, job.folder), job.target.library, _labelled(job, report)
+            run_trial, (job.bundle, job.folder), job.target.library, _labelled(job, progress)
         )
     except (CheckError, UnavailableError) as error:
         if alone:
@@ -124,8 +126,8 @@ def _fastest(trials: list[Trial]) -> Trial:
     return min((trial for trial in trials if trial.passed), key=lambda trial: trial.p50_ms or 0)
 
 
-def _labelled(job: BuildJob, report: Report) -> Report:
-    return lambda stage, done, total: report(f"{job.attention} attention: {stage}", done, total)
+def _labelled(job: BuildJob, progress: StageProgress) -> StageProgress:
+    return lambda stage, done, total: progress(f"{job.attention} attention: {stage}", done, total)
 
 
 def _timing_cache(target: Target, given: Path | None) -> Path | None:

@@ -8,12 +8,12 @@ from typing import Any
 
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.engine import PLAN, Engine, EngineManifest, Shapes, engine_io
-from txl_export.engine.child import Report
 from txl_export.engine.profiles import BuildProfile
 from txl_export.engine.target import Target
 from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.plugin.geometry import OLDEST_SM
 from txl_export.plugin.library import RTX, TITLES, load_library, message_log, release_of
+from txl_export.progress import StageProgress
 
 # TensorRT only warns that a profile's shapes don't fit the graph, and builds an engine anyway.
 _UNSOUND_PROFILE = "not self-consistent"
@@ -30,7 +30,7 @@ class BuildJob:
     timing_cache: Path | None
 
 
-def run_build(job: BuildJob, report: Report) -> None:
+def run_build(job: BuildJob, progress: StageProgress) -> None:
     """Write an engine, marked as not verified, into the job's folder."""
     from polygraphy.backend.trt import engine_bytes_from_network
     from polygraphy.exception import PolygraphyException
@@ -40,9 +40,9 @@ def run_build(job: BuildJob, report: Report) -> None:
     trt, contract = load_library(job.target.library), job.bundle.contract
     log, title = message_log(trt), f"{TITLES[job.target.library]} {trt.__version__}"
     shapes = job.profile.shapes(contract)
-    create_config = _configuration(trt, job, shapes, report)
+    create_config = _configuration(trt, job, shapes, progress)
 
-    report("parsing", 0, 1)
+    progress("parsing", 0, 1)
     builder, network, parser = parse(trt, job.bundle, _graph(trt, job))
     plugin_layers = count_plugins(
         trt, network, contract.config.n_layers * (job.attention == "plugin")
@@ -127,7 +127,7 @@ def _graph(trt: Any, job: BuildJob) -> bytes:
     return engine_graph(job.bundle, job.target.sm or OLDEST_SM, aot=job.aot, portable=portable)
 
 
-def _configuration(trt: Any, job: BuildJob, shapes: list[Shapes], report: Report) -> Any:
+def _configuration(trt: Any, job: BuildJob, shapes: list[Shapes], progress: StageProgress) -> Any:
     from polygraphy.backend.trt import CreateConfig, Profile
 
     profiles = [Profile() for _ in shapes]
@@ -139,7 +139,7 @@ def _configuration(trt: Any, job: BuildJob, shapes: list[Shapes], report: Report
             )
     options: dict[str, Any] = {
         "profiles": profiles,
-        "progress_monitor": _monitor(trt, report),
+        "progress_monitor": _monitor(trt, progress),
         "builder_optimization_level": job.profile.optimization_level,
         "profiling_verbosity": trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
     }
@@ -180,7 +180,7 @@ def _rtx_chips(trt: Any, target: Target) -> dict[str, Any]:
     return {"compute_capabilities": [divmod(target.sm, 10)]}
 
 
-def _monitor(trt: Any, report: Report) -> Any:
+def _monitor(trt: Any, progress: StageProgress) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc,name-defined]
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
@@ -188,10 +188,10 @@ def _monitor(trt: Any, report: Report) -> Any:
 
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             self._steps[phase] = steps
-            report(phase, 0, steps)
+            progress(phase, 0, steps)
 
         def step_complete(self, phase: str, step: int) -> bool:
-            report(phase, step + 1, self._steps[phase])
+            progress(phase, step + 1, self._steps[phase])
             return True
 
         def phase_finish(self, phase: str) -> None:

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 from txl_export.errors import TxlError, UnavailableError
 from txl_export.plugin.library import RTX
+from txl_export.progress import StageProgress
 
-Report = Callable[[str, int, int], None]  # stage, done, total
 Job, Result = TypeVar("Job"), TypeVar("Result")
 
 _START = (
@@ -27,9 +27,12 @@ _START = (
 
 
 def run_in_child(
-    function: Callable[[Job, Report], Result], job: Job, library: str, report: Report
+    function: Callable[[Job, StageProgress], Result],
+    job: Job,
+    library: str,
+    progress: StageProgress,
 ) -> Result:
-    """What `function(job, report)` returns or raises. The child's own output is kept quiet."""
+    """What `function(job, progress)` returns or raises. The child's own output is kept quiet."""
     with tempfile.TemporaryDirectory(prefix="txl-build-") as name:
         scratch = Path(name)
         with (
@@ -52,7 +55,7 @@ def run_in_child(
                             return content
                         if kind == "error":
                             raise content
-                        report(*content)
+                        progress(*content)
                 status = child.wait()
             finally:
                 child.kill()
@@ -77,7 +80,7 @@ def serve() -> None:
     function, job = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_follow_parent, daemon=True).start()
     try:
-        send("result", function(job, lambda *progress: send("progress", progress)))
+        send("result", function(job, lambda *stage: send("progress", stage)))
     except (TxlError, OSError, MemoryError) as error:
         send("error", error)
 

@@ -9,7 +9,7 @@ from txl_export.errors import InputError, UnavailableError
 from txl_export.optional import installed
 from txl_export.plugin.cuda import find_gpu
 from txl_export.plugin.geometry import OLDEST_SM, obstacle
-from txl_export.plugin.library import EXTRAS, RTX, TENSORRT, TITLES, installed_libraries
+from txl_export.plugin.library import PACKAGES, RTX, TENSORRT, TITLES, installed_libraries
 
 ATTENTIONS = ("auto", "plugin", "native")
 LIBRARIES = {"tensorrt": TENSORRT, "rtx": RTX}
@@ -49,7 +49,8 @@ def choose_target(library: str | None, sm: int | None) -> Target:
     if name not in present or not installed("polygraphy"):
         needs = "building an engine" if local else "building an engine without its GPU"
         raise UnavailableError(
-            f"{needs} needs {TITLES[name]} and Polygraphy; run: pip install {EXTRAS[name]}"
+            f"{needs} needs {TITLES[name]} and Polygraphy; "
+            f"run: pip install {PACKAGES[name]} polygraphy triton cuda-bindings"
         )
     return Target(name, local.sm if local else sm, local.name if local else None)
 

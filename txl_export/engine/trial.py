@@ -5,7 +5,7 @@ from pathlib import Path
 
 from txl_export.bundle import Bundle
 from txl_export.bundle.engine import Engine
-from txl_export.engine.child import Report
+from txl_export.progress import StageProgress
 
 _TIMED_STEPS = 100
 
@@ -18,17 +18,17 @@ class Trial:
     p50_ms: float | None = None  # a step at the profile's opt sizes, with transfers
 
 
-def run_trial(job: tuple[Bundle, Path], report: Report) -> Trial:
+def run_trial(job: tuple[Bundle, Path], progress: StageProgress) -> Trial:
     from txl_export.backends import open_backend
     from txl_export.bench import time_backends
     from txl_export.parity import check_parity
 
     bundle, folder = job
     engine, backend = Engine(folder), open_backend(bundle, engine=folder)
-    parity = check_parity(bundle, backend, progress=lambda *done: report("parity", *done))
+    parity = check_parity(bundle, backend, progress=lambda *done: progress("parity", *done))
     if not parity.passed:
         return Trial(engine.attention, False, parity.summary)
-    report("timing", 0, 1)
+    progress("timing", 0, 1)
     sizes = engine.manifest.profiles[0]
     (timing,) = time_backends(
         [backend], batch=sizes.opt_batch, segment_len=sizes.opt_length, steps=_TIMED_STEPS

@@ -9,7 +9,7 @@ from txl_export.optional import installed, require
 
 TENSORRT, RTX = "tensorrt", "tensorrt_rtx"
 TITLES = {TENSORRT: "TensorRT", RTX: "TensorRT-RTX"}
-EXTRAS = {TENSORRT: "'txl-export[tensorrt]'", RTX: "'txl-export[rtx]'"}
+PACKAGES = {TENSORRT: "tensorrt", RTX: "tensorrt-rtx"}
 
 _OLDEST_TENSORRT = (10, 3)
 _MESSAGES_KEPT = 1000
@@ -20,10 +20,10 @@ def installed_libraries() -> list[str]:
 
 
 def load_library(name: str) -> Any:
-    trt = require(name, f"a {TITLES[name]} engine", EXTRAS[name])
+    trt = require(name, f"a {TITLES[name]} engine", PACKAGES[name])
     if name == TENSORRT and release_of(trt.__version__) < _OLDEST_TENSORRT:
         raise UnavailableError(
-            f"TensorRT {trt.__version__} is older than 10.3; run: pip install -U {EXTRAS[name]}"
+            f"TensorRT {trt.__version__} is older than 10.3; run: pip install -U {PACKAGES[name]}"
         )
     return trt
 
