@@ -5,13 +5,16 @@ python models/train_demo.py war-and-peace.txt -o models/demo --force
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 import torch
 from torch import Tensor
 
+from txl_export.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from txl_export.config import ModelConfig
 from txl_export.reference import TransformerXL
+from txl_export.text import ByteTokenizer
 
 HELD_OUT = 100_000
 BATCH = 24
@@ -65,3 +68,27 @@ def train(data: Tensor, steps: int) -> TransformerXL:
         if step % 100 == 0:
             click.echo(f"step {step}: {loss.item() / math.log(2):.3f} bits per byte", err=True)
     return model
+
+
+@click.command(help=__doc__)
+@click.argument("text", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path))
+@click.option("--steps", type=click.IntRange(1), default=2600, show_default=True)
+@click.option("--force", is_flag=True, help="Replace an earlier checkpoint.")
+def main(text: Path, output: Path, steps: int, force: bool) -> None:
+    data = torch.tensor(list(text.read_bytes()))
+    if len(data) < 2 * HELD_OUT:
+        raise click.UsageError(f"{text} is too short; give at least {2 * HELD_OUT:,} bytes")
+    if output.exists() and not force:  # found out now, not after the training
+        raise click.UsageError(f"{output} exists; give --force to replace it")
+    weights = train(data[:-HELD_OUT], steps).state_dict()
+    trained = Checkpoint(
+        DEPLOYED, weights, "txl-export", str(output), "evaluation", ByteTokenizer()
+    )
+    save_checkpoint(trained, output, force=force, half=True)
+    held_out = bits_per_byte(load_checkpoint(output).model(), data[-HELD_OUT:])
+    click.echo(f"{held_out:.3f} bits per byte on the last {HELD_OUT:,} bytes")
+
+
+if __name__ == "__main__":
+    main()

@@ -32,6 +32,10 @@ class TensorSpec:
         sizes = {BATCH: batch, LENGTH: length}
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
 
+    def with_any_slots(self) -> TensorSpec:
+        """A memory whose ring may have any size."""
+        return TensorSpec(self.name, self.dtype, (*self.shape[:-2], "slots", self.shape[-1]))
+
 
 @dataclass(frozen=True)
 class Contract:

@@ -49,7 +49,7 @@ class GraphBuilder:
             if value not in copies:
                 # The exporter names inner values after their operators, which a weight's name may match.
                 if value.name in operands and (value.is_graph_input() or value.is_graph_output()):
-                    copies[value] = operands[value.name]
+                    copies[value] = operands[str(value.name)]
                 elif (node := value.producer()) is not None:
                     made = self.translate(
                         node, [None if x is None else copy(x) for x in node.inputs]

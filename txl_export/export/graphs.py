@@ -71,7 +71,7 @@ def _add_model(
 ) -> None:
     def declared(spec: TensorSpec) -> TensorSpec:
         if any_capacity and spec.name.removeprefix(NEW) in contract.memory_names:
-            return replace(spec, shape=(*spec.shape[:-2], "slots", spec.shape[-1]))
+            return spec.with_any_slots()
         return spec
 
     inputs = {spec.name: builder.input(declared(spec)) for spec in contract.inputs}

@@ -56,8 +56,8 @@ class _Parts(nn.Module):
 
 def trace(contract: Contract, weights: dict[str, tuple[torch.dtype, tuple[int, ...]]]) -> ir.Graph:
     """A graph whose inputs are data and these weights, and whose outputs are named `out_*`."""
-    config, (segment, lengths, seen, *_) = contract.config, contract.inputs
-    memory_shape = ("batch", *contract.memory_shape(0)[:-2], "slots", contract.memory_shape(0)[-1])
+    config, (segment, lengths, seen, memory, *_) = contract.config, contract.inputs
+    memory_shape = memory.with_any_slots().shape
     memory_dtype = getattr(torch, contract.memory_dtype)
     shapes: dict[str, tuple[torch.dtype, tuple[int | str, ...]]] = {
         "segment": (getattr(torch, segment.dtype), segment.shape),

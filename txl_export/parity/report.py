@@ -89,16 +89,10 @@ class ParityReport:
 
     def to_dict(self) -> dict[str, Any]:
         names = (
-            "passed",
-            "summary",
-            "backend",
-            "device",
-            "precision",
-            "reference",
-            "reference_detail",
-        )
-        names += ("tolerance", "turnovers", "random_weights", "max_abs_error")
-        names += ("reference_nll", "backend_nll", "perplexity_change")
+            "passed", "summary", "backend", "device", "precision", "reference", "reference_detail",
+            "tolerance", "turnovers", "random_weights", "max_abs_error",
+            "reference_nll", "backend_nll", "perplexity_change",
+        )  # fmt: skip
         failure = self.failure and {
             k: getattr(self.failure, k) for k in ("segment", "layer", "kind", "error")
         }

@@ -1,7 +1,6 @@
 """Exact sampling from an adaptive softmax, computing as few of its clusters as it can."""
 
 import math
-from numbers import Real
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +18,11 @@ class Sampler:
     def __init__(
         self, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, seed: int | None = None
     ) -> None:
-        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        if not _is_number(temperature) or not 0 <= temperature < math.inf:
             raise InputError(
                 f"the temperature is {temperature!r}; give 0 for greedy, or a positive number"
             )
-        if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+        if not _is_number(top_p) or not 0 < top_p <= 1:
             raise InputError(f"top-p is {top_p!r}; give a number above 0 and at most 1")
         limits.check_range("top-k", top_k, 0, limits.MAX_VOCAB)
         if seed is not None:
@@ -108,6 +107,10 @@ class Sampler:
         sums = weights.cumsum()
         _check_finite(sums[-1])
         return int(np.searchsorted(sums, self._random.random() * sums[-1], side="right"))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating)
 
 
 def _check_finite(value: float) -> None:
