@@ -4,22 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from txl_export.bundle.contract import NEW, TensorSpec
+from txl_export.bundle.contract import NEW, Contract, TensorSpec
+from txl_export.bundle.engine import EngineManifest
 
 SCALAR_INPUTS = {
-    "flush": "bool", "score": "bool", "max_tokens": "int64", "temperature": "float32",
-    "top_k": "int64", "top_p": "float32", "seed": "int64",
+    "flush": "bool", "score": "bool", "max_tokens": "int64", "temperature": "float64",
+    "top_k": "int64", "top_p": "float64", "seed": "int64",
 }  # fmt: skip
 _TYPES = {
+    "float64": "FP64",
     "float32": "FP32",
     "float16": "FP16",
     "bfloat16": "BF16",
     "int64": "INT64",
-    "int32": "INT32",
     "bool": "BOOL",
     "string": "STRING",
 }
 _QUEUE_MICROSECONDS = 200
+# The server parks a stream that finds no slot, without a word, and a refused stream keeps its slot
+# until it ends or idles. With slots to spare, a stream over the cap gets the model's error instead.
+_SPARE_SLOTS = 16_384
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,34 @@ class _Enum(str):
     """A name that is written without quotes."""
 
 
-def native_config(
-    name: str,
-    backend: str,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-    batching: Batching,
-    on_gpu: bool,
-) -> str:
+def onnx_config(name: str, contract: Contract, batching: Batching, gpu: bool, threads: int) -> str:
+    return _text(
+        {
+            "name": name,
+            "backend": "onnxruntime",
+            **_stateful(contract.inputs, contract.outputs, batching),
+            "instance_group": {"count": 1, "kind": _Enum("KIND_GPU" if gpu else "KIND_CPU")},
+            "parameters": _parameters({"intra_op_thread_count": threads} if threads else {}),
+        }
+    )
+
+
+def engine_config(name: str, engine: EngineManifest, batching: Batching) -> str:
+    # Unless they are listed, the server uses only an engine's first profile.
+    profiles = [str(index) for index in range(len(engine.profiles))]
+    return _text(
+        {
+            "name": name,
+            "backend": "tensorrt",
+            **_stateful(engine.inputs, engine.outputs, batching),
+            "instance_group": {"count": 1, "kind": _Enum("KIND_GPU"), "profile": profiles},
+        }
+    )
+
+
+def _stateful(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batching: Batching
+) -> dict[str, Any]:
     """The server's sequence batcher holds every input that has a `new_` output as state."""
     produced = {spec.name for spec in outputs}
     states = [spec for spec in inputs if NEW + spec.name in produced]
@@ -59,23 +83,18 @@ def native_config(
         }
         for spec in states
     ]
-    return _text(
-        {
-            "name": name,
-            "backend": backend,
-            "max_batch_size": batching.max_batch,
-            "input": [
-                {"name": s.name, **_form(s.dtype, s.shape[1:])} for s in inputs if s not in states
-            ],
-            "output": [
-                {"name": s.name, **_form(s.dtype, s.shape[1:])}
-                for s in outputs
-                if not s.name.startswith(NEW)
-            ],
-            "sequence_batching": sequences,
-            "instance_group": {"count": 1, "kind": _Enum("KIND_GPU" if on_gpu else "KIND_CPU")},
-        }
-    )
+    return {
+        "max_batch_size": batching.max_batch,
+        "input": [
+            {"name": s.name, **_form(s.dtype, s.shape[1:])} for s in inputs if s not in states
+        ],
+        "output": [
+            {"name": s.name, **_form(s.dtype, s.shape[1:])}
+            for s in outputs
+            if not s.name.startswith(NEW)
+        ],
+        "sequence_batching": sequences,
+    }
 
 
 def python_config(name: str, backend: str, threads: int, batching: Batching) -> str:
@@ -109,16 +128,16 @@ def python_config(name: str, backend: str, threads: int, batching: Batching) -> 
             "output": [
                 {"name": key, **_form(dtype, [size])} for key, (dtype, size) in outputs.items()
             ],
-            # With slots to spare, a stream over the cap gets the model's error instead of a silent wait.
-            "sequence_batching": _sequences(batching, 4 * batching.max_streams + 64),
+            "sequence_batching": _sequences(batching, batching.max_streams + _SPARE_SLOTS),
             # The streams live in one process, so there must be just one.
             "instance_group": {"count": 1, "kind": _Enum("KIND_CPU")},
-            "parameters": [
-                {"key": key, "value": {"string_value": str(value)}}
-                for key, value in settings.items()
-            ],
+            "parameters": _parameters(settings),
         }
     )
+
+
+def _parameters(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"key": key, "value": {"string_value": str(value)}} for key, value in settings.items()]
 
 
 def _sequences(batching: Batching, slots: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,15 +13,24 @@ import txl_export
 from txl_export import limits
 from txl_export.atomic import new_folder
 from txl_export.bundle import Bundle, files
+from txl_export.bundle.engine import MANIFEST as ENGINE_MANIFEST
 from txl_export.bundle.engine import Engine
 from txl_export.bundle.integrity import describe_file
 from txl_export.bundle.manifest import holds_only, write_sealed
 from txl_export.errors import InputError
-from txl_export.serving.configs import Batching, native_config, python_config
+from txl_export.serving.configs import Batching, engine_config, onnx_config, python_config
 
 _MANIFEST, _FORMAT, _FORMAT_VERSION = "txl-export.json", "txl-export repository", 1
 _MAX_STREAMS, _MAX_IDLE_SECONDS = 1_000_000, 365 * 86_400
-_ENTRY_POINT = "from txl_export.serving.triton_model import TritonPythonModel  # noqa: F401\n"
+_ENTRY_POINT = """\
+import sys
+from pathlib import Path
+
+# The copy beside this file matches config.pbtxt, and one that the server has installed may not.
+sys.path.insert(0, str(Path(__file__).parent))
+
+from txl_export.serving.triton_model import TritonPythonModel
+"""
 
 
 def package_repository(
@@ -43,7 +52,7 @@ def package_repository(
     built = Engine(Path(engine)) if engine else None
     if built:
         built.check_matches(bundle)
-    _check_form(bundle, built, form, gpu)
+    _check_form(bundle, built, form)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
         raise InputError(
             f"the model name {name!r} can't be a folder and a URL; use letters, digits, - and _"
@@ -54,12 +63,13 @@ def package_repository(
         limits.check_range("max_streams", max_streams, 1, _MAX_STREAMS),
         limits.check_range("idle_seconds", idle_seconds, 1, _MAX_IDLE_SECONDS),
     )
-    limits.check_range("threads", threads, 0, limits.MAX_THREADS)
+    if limits.check_range("threads", threads, 0, limits.MAX_THREADS) and built:
+        raise InputError("an engine runs on a GPU, so threads mean nothing to it; drop --threads")
     facts = {
         "form": form,
         "name": name,
         **asdict(batching),
-        "state_bytes": bundle.contract.state_bytes,
+        "state_bytes": _stream_bytes(bundle, form),
     }
 
     with new_folder(
@@ -73,15 +83,11 @@ def package_repository(
             config = python_config(name, backend, threads, batching)
         elif built:
             shutil.copyfile(built.file, version / "model.plan")
-            config = native_config(
-                name, "tensorrt", built.inputs, built.outputs, batching, on_gpu=True
-            )
+            config = engine_config(name, built.manifest, batching)
         else:
             for file in (files.MODEL, files.WEIGHTS):
                 shutil.copyfile(bundle.path(file), version / file)
-            config = native_config(
-                name, "onnxruntime", bundle.contract.inputs, bundle.contract.outputs, batching, gpu
-            )
+            config = onnx_config(name, bundle.contract, batching, gpu, threads)
         (draft / name / "config.pbtxt").write_text(config, encoding="ascii")
         listed = {
             p.relative_to(draft).as_posix(): describe_file(p)
@@ -92,7 +98,13 @@ def package_repository(
     return {"path": str(output), **facts}
 
 
-def _check_form(bundle: Bundle, engine: Engine | None, form: str, gpu: bool) -> None:
+def _stream_bytes(bundle: Bundle, form: str) -> int:
+    """Between its batches, the Python form keeps a stream's memory in fp32."""
+    contract = bundle.contract
+    return (replace(contract, precision="fp32") if form == "python" else contract).state_bytes
+
+
+def _check_form(bundle: Bundle, engine: Engine | None, form: str) -> None:
     contract = bundle.contract
     if form not in ("python", "native"):
         raise InputError(f"the form is {form!r}; give python or native")
@@ -100,10 +112,15 @@ def _check_form(bundle: Bundle, engine: Engine | None, form: str, gpu: bool) -> 
         raise InputError(
             "the Python form serves scores and text, which this bundle can't give; use --form native"
         )
-    if form == "native" and engine and engine.attention != "native":
+    if form == "native" and engine and engine.manifest.needs_python:
         raise InputError(
-            "the server's TensorRT backend can't load this engine's plugin; "
+            "the server's TensorRT backend can't load this engine's Python plugin; "
             "use --form python, or build with --attention native"
+        )
+    if form == "native" and engine and engine.manifest.library != "tensorrt":
+        raise InputError(
+            "the server's TensorRT backend can't load a TensorRT-RTX engine; "
+            "use --form python, or build with the server's release of TensorRT"
         )
     if form == "native" and not engine and contract.precision == "bf16":
         raise InputError(
@@ -118,9 +135,13 @@ def _copy_for_python(bundle: Bundle, engine: Engine | None, version: Path) -> No
     for file in bundle.manifest.files:
         shutil.copyfile(bundle.path(file), version / "bundle" / file)
     if engine:
-        shutil.copytree(engine.file.parent, version / "engine")
+        (version / "engine").mkdir()
+        for path in (engine.file, engine.folder / ENGINE_MANIFEST):
+            shutil.copyfile(path, version / "engine" / path.name)
     package = Path(txl_export.__file__).parent
-    shutil.copytree(
-        package, version / package.name, ignore=shutil.ignore_patterns("__pycache__", "data")
-    )
+    for source in package.rglob("*.py"):
+        # File by file, because copytree would copy a read-only install's permissions too.
+        copy = version / source.relative_to(package.parent)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
     (version / "model.py").write_text(_ENTRY_POINT, encoding="ascii")

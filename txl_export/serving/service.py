@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from txl_export.streams.generation import Writer
 
 MAX_REQUEST_TOKENS = 65_536  # read or generated; one request holds up the rest of its batch
 _MAX_TEXT = 16 * MAX_REQUEST_TOKENS
-_MAX_STOPS, _MAX_STOP_LENGTH = 64, 1_024
+_MAX_STOPS, _MAX_STOP_BYTES = 64, 1_024
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Request:
     top_k: int = 0
     top_p: float = 1.0
     seed: int | None = None
-    stop: Sequence[str] = ()
+    stop: Sequence[bytes] = ()
 
 
 @dataclass
@@ -51,8 +52,16 @@ class _Job:
     piece: str | bytes | Ints
     flush: bool
     sampler: Sampler
+    stop: list[str]
+    steps: bool  # whether it has tokens to read or to generate
     reply: Reply = field(default_factory=Reply)
     writer: Writer | None = None
+
+
+@dataclass
+class _Entry:
+    stream: Stream
+    used_at: float
 
 
 class StreamService:
@@ -63,13 +72,10 @@ class StreamService:
         idle_seconds: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._model, self._max_streams, self._idle_seconds, self._clock = (
-            model,
-            max_streams,
-            idle_seconds,
-            clock,
-        )
-        self._streams: dict[Hashable, tuple[Stream, float]] = {}
+        self._model, self._max_streams = model, max_streams
+        self._idle_seconds, self._clock = idle_seconds, clock
+        self._streams: OrderedDict[Hashable, _Entry] = OrderedDict()  # the longest idle first
+        self._batched: set[Hashable] = set()
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -78,12 +84,14 @@ class StreamService:
     def free_idle(self) -> None:
         with self._lock:
             oldest = self._clock() - self._idle_seconds
-            self._streams = {
-                key: entry for key, entry in self._streams.items() if entry[1] >= oldest
-            }
+            while self._streams and next(iter(self._streams.values())).used_at < oldest:
+                self._streams.popitem(last=False)
 
     def handle(self, requests: Sequence[Request]) -> list[Reply | TxlError]:
-        """At most one request for each stream. A bad one gets an error and changes nothing."""
+        """At most one request for each stream. A bad one gets an error and changes nothing.
+
+        The exception is `end`: the server ends that stream whatever the answer, so this does too.
+        """
         with self._lock:
             self.free_idle()
             outcomes: list[_Job | TxlError] = []
@@ -103,7 +111,8 @@ class StreamService:
                 raise
             for request in requests:
                 if (entry := self._streams.pop(request.stream, None)) and not request.end:
-                    self._streams[request.stream] = entry[0], self._clock()
+                    self._streams[request.stream] = _Entry(entry.stream, self._clock())
+            self._unbatch_all_but({job.request.stream for job in jobs if job.steps})
             return [job.reply if isinstance(job, _Job) else job for job in outcomes]
 
     def _admit(self, request: Request) -> _Job:
@@ -115,7 +124,7 @@ class StreamService:
                 )
             stream = self._model.stream()
         elif known:
-            stream = known[0]
+            stream = known.stream
         else:
             raise InputError(
                 f"stream {request.stream!r} is unknown: it ended, idled for {self._idle_seconds:g} s "
@@ -130,17 +139,23 @@ class StreamService:
             and not count + stream.tokens_seen
         ):
             raise InputError("a stream predicts nothing before its first token; send a prompt")
+        stop = self._stops(request)
+        sampler = Sampler(request.temperature, request.top_k, request.top_p, request.seed)
+        self._streams[request.stream] = _Entry(stream, self._clock())
+        return _Job(request, stream, piece, flush, sampler, stop, count + request.max_tokens > 0)
+
+    def _stops(self, request: Request) -> list[str]:
+        if not request.stop:
+            return []
+        self._model.bundle.require_tokenizer()
         if len(request.stop) > _MAX_STOPS or not all(
-            0 < len(text) <= _MAX_STOP_LENGTH for text in request.stop
+            0 < len(text) <= _MAX_STOP_BYTES for text in request.stop
         ):
             raise InputError(
-                f"give at most {_MAX_STOPS} stop strings, each of 1 to {_MAX_STOP_LENGTH} characters"
+                f"the stop strings are too many, too long or empty; give at most {_MAX_STOPS}, "
+                f"each of 1 to {_MAX_STOP_BYTES:,} bytes"
             )
-        if request.stop:
-            self._model.bundle.require_tokenizer()
-        sampler = Sampler(request.temperature, request.top_k, request.top_p, request.seed)
-        self._streams[request.stream] = stream, self._clock()
-        return _Job(request, stream, piece, flush, sampler)
+        return [_decode(text, "a stop string") for text in request.stop]
 
     def _piece(self, request: Request) -> str | bytes | Ints:
         if request.text is None:
@@ -150,28 +165,30 @@ class StreamService:
         limits.check_range("the length of the text", len(request.text), 0, _MAX_TEXT)
         if self._model.bundle.require_tokenizer().kind == "bytes":
             return request.text
-        try:
-            return request.text.decode()
-        except UnicodeDecodeError as error:
-            raise InputError("the text is not UTF-8; cut it between characters") from error
+        return _decode(request.text, "the text")
+
+    def _unbatch_all_but(self, stepping: set[Hashable]) -> None:
+        """A stream keeps its whole last batch alive, so one that sits out takes its own row away."""
+        for key in self._batched - stepping:
+            if entry := self._streams.get(key):
+                entry.stream = entry.stream.fork()
+        self._batched = stepping if len(stepping) > 1 else set()
 
     def _read(self, jobs: list[_Job]) -> None:
         for score in (True, False):
             group = [job for job in jobs if job.request.score == score]
-            streams, pieces, flushes = (
-                [j.stream for j in group],
-                [j.piece for j in group],
-                [j.flush for j in group],
-            )
             results = self._model.step(
-                streams, pieces, "nll" if score else "nothing", flush=flushes
+                [job.stream for job in group],
+                [job.piece for job in group],
+                "nll" if score else "nothing",
+                flush=[job.flush for job in group],
             )
             for job, losses in zip(group, results, strict=True):
                 job.reply.nll = losses
 
     def _generate(self, jobs: list[_Job]) -> None:
         for job in jobs if self._model.bundle.tokenizer else ():
-            job.writer = job.stream.writer(job.request.stop)
+            job.writer = job.stream.writer(job.stop)
         going = jobs
         while going:
             tokens = [job.sampler.sample(job.stream.next_token()) for job in going]
@@ -186,3 +203,10 @@ class StreamService:
             ]
         for job in jobs:
             job.reply.text += job.writer.finish() if job.writer else ""
+
+
+def _decode(text: bytes, what: str) -> str:
+    try:
+        return text.decode()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{what} is not UTF-8; cut it between characters") from error

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as server
 
-from txl_export.errors import InputError, TxlError, UnavailableError
+from txl_export.errors import TxlError, UnavailableError
 from txl_export.serving.configs import SCALAR_INPUTS
 from txl_export.serving.service import Reply, Request, StreamService
 from txl_export.streams import load
@@ -34,14 +34,7 @@ class TritonPythonModel:
         threading.Thread(target=self._sweep, args=(idle_seconds / 2,), daemon=True).start()
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        parsed = [_parse(request) for request in requests]
-        replies = iter(
-            self._service.handle([request for request in parsed if isinstance(request, Request)])
-        )
-        return [
-            _respond(next(replies) if isinstance(request, Request) else request)
-            for request in parsed
-        ]
+        return [_respond(reply) for reply in self._service.handle(list(map(_parse, requests)))]
 
     def finalize(self) -> None:
         self._closing.set()
@@ -52,21 +45,17 @@ class TritonPythonModel:
             self._service.free_idle()
 
 
-def _parse(request: Any) -> Request | TxlError:
+def _parse(request: Any) -> Request:
     given = {tensor.name(): tensor.as_numpy()[0] for tensor in request.inputs()}
     fields: dict[str, Any] = {
         name: given[name].item() for name in (*SCALAR_INPUTS, "text") if name in given
     }
-    try:
-        stop = [text.decode() for text in given.get("stop", ())]
-    except UnicodeDecodeError:
-        return InputError("a stop string is not UTF-8; send whole characters")
     return Request(
         request.correlation_id(),
         start=bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
         end=bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
         ids=given.get("ids"),
-        stop=stop,
+        stop=list(given.get("stop", ())),
         **fields,
     )
 

@@ -1,0 +1,85 @@
+"""A client for the Python form of `txl-export package`. It needs only tritonclient[grpc].
+
+python examples/triton_client.py 127.0.0.1:8001 "Prince Andrew looked at"
+"""
+
+import argparse
+import uuid
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tritonclient.grpc import InferenceServerClient, InferenceServerException, InferInput
+from tritonclient.utils import np_to_triton_dtype
+
+TYPES = {
+    "text": object, "ids": np.int64, "flush": bool, "score": bool, "max_tokens": np.int64,
+    "temperature": np.float64, "top_k": np.int64, "top_p": np.float64, "seed": np.int64,
+    "stop": object,
+}  # fmt: skip
+
+
+class Reply(NamedTuple):
+    nll: NDArray[np.float32]  # of each token that was read, but for the stream's very first
+    ids: list[int]
+    text: str
+
+
+class RemoteStream:
+    """One stream on the server. Send its requests one at a time; streams may share a client."""
+
+    def __init__(
+        self, client: InferenceServerClient, model: str = "txl", timeout: float = 60
+    ) -> None:
+        self._client, self._model, self._timeout = client, model, timeout
+        self.id = str(uuid.uuid4())
+        self._started = False
+
+    def send(self, *, end: bool = False, **inputs: Any) -> Reply:
+        """`inputs` are named in TYPES. The server reads the text or the ids, and then generates."""
+        result = self._client.infer(
+            self._model,
+            [_tensor(name, value) for name, value in inputs.items()],
+            sequence_id=self.id,
+            sequence_start=not self._started,
+            sequence_end=end,
+            headers={"x-stream-id": self.id},  # for a proxy to route by
+            client_timeout=self._timeout,
+        )
+        self._started = True
+        return Reply(
+            result.as_numpy("nll")[0],
+            result.as_numpy("generated_ids")[0].tolist(),
+            result.as_numpy("generated_text").item().decode(),
+        )
+
+    def close(self) -> Reply:
+        """Free the stream. The server takes no request without an input, so this sends one."""
+        return self.send(end=True, flush=True)
+
+
+def _tensor(name: str, value: Any) -> InferInput:
+    array = np.array(value, TYPES[name]).reshape(1, -1)
+    tensor = InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+    return tensor.set_data_from_numpy(array)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Score a prompt on a server, then continue it.")
+    parser.add_argument("address", help="the server's gRPC host and port")
+    parser.add_argument("prompt")
+    parser.add_argument("--model", default="txl")
+    arguments = parser.parse_args()
+    try:
+        with InferenceServerClient(arguments.address) as client:
+            stream = RemoteStream(client, arguments.model)
+            losses = stream.send(text=arguments.prompt, flush=True).nll
+            print(f"loss: {losses.sum():.3f} nats over {len(losses)} tokens")
+            # The server remembers the prompt, so this request carries no text.
+            print(stream.send(max_tokens=100, temperature=0.7, seed=0, end=True).text)
+    except InferenceServerException as error:
+        parser.exit(2, f"Error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
