@@ -2,15 +2,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c requirements/pins.txt
+PIP := pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/$(PIP) -c requirements/pins.txt
+JAVASCRIPT := examples/javascript
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint
+# What the tritonserver in the nvidia-pytriton wheel needs. TXL_SERVER_VENV names a ready one.
+CAN_SERVE = $(shell $(PYTHON) -c 'import platform, sys, sysconfig; \
+	libc, version = platform.libc_ver(); \
+	print("yes" * (libc == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35) \
+	and platform.machine() == "x86_64" and sys.version_info < (3, 13) \
+	and bool(sysconfig.get_config_var("Py_ENABLE_SHARED"))))')
+HAS_NODE = $(shell command -v npm)
+
+.PHONY: demo test lint install-check benchmarks gpu-check server edge javascript
 
 demo: $(VENV)/.demo
 	$(BIN)/txl-export demo
 
-test: $(VENV)/.test
+# Where the platform has no server or no Node, their tests skip and say why.
+test: $(VENV)/.test edge $(if $(CAN_SERVE),server) $(if $(HAS_NODE),javascript)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.test
@@ -18,6 +29,21 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Installs everything again outside the checkout. FROM=git takes the last commit instead of a wheel.
+FROM ?= wheel
+install-check: $(VENV)/.test
+	$(BIN)/pytest "tests/install/check_full_install.py::test_demo_runs[$(FROM)]"
+
+benchmarks: $(VENV)/.test .venv-transformers/.installed
+	$(BIN)/python -m benchmarks.peers --transformers-python .venv-transformers/bin/python
+
+gpu-check: $(VENV)/.test
+	$(BIN)/python -m benchmarks.gpu_check
+
+server: $(if $(TXL_SERVER_VENV),,.venv-server/.installed)
+edge: .venv-edge/.installed
+javascript: $(JAVASCRIPT)/node_modules/.package-lock.json
 
 $(VENV)/.demo: pyproject.toml requirements/pins.txt requirements/demo.txt
 	$(PYTHON) -m venv $(VENV)
@@ -27,4 +53,17 @@ $(VENV)/.demo: pyproject.toml requirements/pins.txt requirements/demo.txt
 
 $(VENV)/.test: $(VENV)/.demo requirements/test.txt
 	$(INSTALL) -r requirements/test.txt
+	touch $@
+
+# The server, the slim install and transformers each need versions that the others can't have.
+.venv-server/.installed: PIP_OPTIONS = --no-deps
+.venv-edge/.installed: PIP_OPTIONS = -c requirements/pins.txt
+.venv-edge/.installed: requirements/pins.txt
+.venv-%/.installed: requirements/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/$(PIP) $(PIP_OPTIONS) -r requirements/$*.txt
+	touch $@
+
+$(JAVASCRIPT)/node_modules/.package-lock.json: $(JAVASCRIPT)/package-lock.json
+	cd $(JAVASCRIPT) && npm ci --ignore-scripts --no-audit --no-fund
 	touch $@
