@@ -11,6 +11,8 @@ from txl_export.backends.ort_session import CPU, runtime
 from txl_export.bench.timing import Step, Timing
 from txl_export.config import ModelConfig
 
+Probe = Callable[[], object]
+
 _SQUARE = 2048
 
 
@@ -43,11 +45,14 @@ class Probes:
         tall = torch.randn(int(bytes_read) // (4 * _SQUARE), _SQUARE)
         square, row = torch.randn(_SQUARE, _SQUARE), torch.randn(_SQUARE)
         self._work = Work(2 * _SQUARE**3, 4 * tall.numel())
-        self._products = [lambda: square @ square, _ort_product(_SQUARE, square, threads)]
-        self._reads = [tall.sum, lambda: tall @ row, _ort_product(1, tall.T, threads)]
+        self._products: list[Probe] = [
+            lambda: square @ square,
+            _ort_product(_SQUARE, square, threads),
+        ]
+        self._reads: list[Probe] = [tall.sum, lambda: tall @ row, _ort_product(1, tall.T, threads)]
 
     def steps(self) -> list[Step]:
-        return [_as_step(probe) for probe in (*self._products, *self._reads)]
+        return [_as_step(probe) for probe in self._products + self._reads]
 
     def rates(self, timings: list[Timing]) -> Work:
         """Per second, from the timings of `steps`."""
@@ -58,14 +63,14 @@ class Probes:
         )
 
 
-def _as_step(probe: Callable[[], object]) -> Step:
+def _as_step(probe: Probe) -> Step:
     def step() -> None:
         probe()
 
     return step
 
 
-def _ort_product(rows: int, matrix: torch.Tensor, threads: int) -> Callable[[], object]:
+def _ort_product(rows: int, matrix: torch.Tensor, threads: int) -> Probe:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
     weights = numpy_helper.from_array(matrix.numpy(), "w")
     graph = helper.make_graph([helper.make_node("MatMul", "xw", "y")], "probe", [x], [y], [weights])

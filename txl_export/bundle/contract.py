@@ -108,7 +108,7 @@ class Contract:
 
     @property
     def states(self) -> list[TensorSpec]:
-        shape = (BATCH, *self.memory_shape(self.capacity))
+        shape: tuple[int | str, ...] = (BATCH, *self.memory_shape(self.capacity))
         memories = [TensorSpec(name, self.memory_dtype, shape) for name in self.memory_names]
         return [TensorSpec(SEEN, "int64", (BATCH, 1)), *memories]
 

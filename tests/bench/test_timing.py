@@ -1,0 +1,62 @@
+"""The timing loop's method, on a clock that the test winds."""
+
+import numpy as np
+import pytest
+
+from benchmarks.floor import Work, work_of
+from tests.bundles import tiny_bundle
+from txl_export import load
+from txl_export.backends.eager import EagerBackend
+from txl_export.bench import timing
+from txl_export.checkpoints import preset_config
+
+
+def test_loops_take_turns_and_warm_up_is_left_out(monkeypatch):
+    now, order = [0.0], []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+
+    def loop(name, seconds):
+        def step():
+            now[0] += seconds if name in order else 1.0
+            order.append(name)
+
+        return step
+
+    fast, slow = timing.time_steps([loop("fast", 0.002), loop("slow", 0.010)], steps=20)
+    assert (fast.steps, fast.p99_ms, slow.p50_ms) == (20, pytest.approx(2), pytest.approx(10))
+    assert order[-50:] == (["fast"] * 5 + ["slow"] * 5) * 5
+    assert not fast.unstable
+
+
+def test_rounds_that_disagree_are_unstable():
+    assert timing.Timing.of([[1.0, 1.0], [1.3, 1.3]]).unstable
+    assert not timing.Timing.of([[1.0, 1.0, 9.0], [1.0, 1.0, 1.0]]).unstable
+
+
+def test_backends_get_the_same_work_with_full_memories(monkeypatch):
+    bundle, checkpoint = tiny_bundle()
+    calls, honest = [], timing.State.step
+
+    def step(state, segment, **options):
+        calls.append((state.seen.tolist(), segment.tolist(), options["targets"].tolist()))
+        return honest(state, segment, **options)
+
+    monkeypatch.setattr(timing.State, "step", step)
+    for backend in load(bundle).backend, EagerBackend(checkpoint.model(), bundle.contract, 1):
+        loop = timing.recurrent_loop(backend, 2, 5)
+        loop(), loop()
+    assert calls[:2] == calls[2:]
+    assert [seen for seen, *_ in calls[:2]] == [[10, 10], [15, 15]]
+
+
+def test_ids_follow_zipfs_law():
+    counts = np.bincount(timing.zipf_ids(np.random.default_rng(0), 1000, (400_000,)))
+    assert len(counts) == 1000
+    assert counts[9] / counts[99] == pytest.approx(10, rel=0.15)
+
+
+def test_the_floor_counts_bases_work():
+    segment, token = (work_of(preset_config("base"), length, [1.0]) for length in (64, 1))
+    assert segment.flops == pytest.approx(8.4e9, rel=0.01)
+    assert token.bytes_read == pytest.approx(256e6, rel=0.01)
+    assert Work(8, 3).seconds(Work(2, 1)) == 4

@@ -1,0 +1,158 @@
+"""A stream's results depend on its own tokens and on nothing else."""
+
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.bundles import demo_bundle, scratch_folder, tiny_bundle
+from tests.tiny import reference_nll
+from txl_export import InputError, Sampler, load
+
+ids = st.lists(st.integers(0, 49), max_size=20)
+histories = st.lists(ids, min_size=1, max_size=6)
+FORMS = {
+    "kv": {},
+    "hidden": {"memory": "hidden"},
+    "adaptive": {"pre_norm": True, "cutoffs": (10, 30), "div_val": 2, "zero_start": True},
+    "cut-dependent": {"same_length": False},
+    "int8": {"precision": "int8"},
+    "fp16": {"precision": "fp16"},
+    "bf16": {"precision": "bf16"},
+}
+
+
+@functools.cache
+def model_of(form):
+    return load(tiny_bundle(**FORMS[form])[0], threads=1)
+
+
+def scores(stream, pieces):
+    return np.concatenate([stream.score(piece) for piece in pieces])
+
+
+@pytest.mark.parametrize("form", ["kv", "hidden", "adaptive"])
+@given(pieces=histories)
+def test_with_same_length_cuts_do_not_matter(form, pieces):
+    pieces = [[1, 2], *pieces]
+    whole = [list(itertools.chain(*pieces))]
+    expected = reference_nll(tiny_bundle(**FORMS[form])[1].model(), whole, 5)[0]
+    np.testing.assert_allclose(scores(model_of(form).stream(), pieces), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["kv", "hidden", "adaptive", "cut-dependent", "int8"])
+@given(rounds=st.lists(st.dictionaries(st.integers(0, 3), ids), max_size=7))
+def test_neighbours_that_join_and_leave_do_not_matter(form, rounds):
+    model = model_of(form)
+    together, alone = ([model.stream() for _ in range(4)] for _ in range(2))
+    for pieces in rounds:
+        results = model.step([together[i] for i in pieces], list(pieces.values()), "nll")
+        for (i, piece), losses in zip(pieces.items(), results, strict=True):
+            np.testing.assert_allclose(losses, alone[i].score(piece), atol=1e-4)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@given(before=histories, after=histories)
+def test_a_save_and_restore_does_not_matter(form, before, after):
+    model, path = model_of(form), scratch_folder() / "state"
+    stream = model.stream()
+    scores(stream, before)
+    stream.save(path)
+    restored = model.restore(path)
+    assert restored.tokens_seen == stream.tokens_seen
+    np.testing.assert_array_equal(restored.memory().tensors, stream.memory().tensors)
+    np.testing.assert_allclose(scores(restored, after), scores(stream, after), atol=1e-4)
+
+
+@given(before=histories, left=histories, right=histories)
+def test_forks_are_independent(before, left, right):
+    model = model_of("kv")
+    stream, straight = model.stream(), model.stream()
+    scores(stream, before), scores(straight, before)
+    twin = stream.fork()
+    scores(stream, left)
+    np.testing.assert_allclose(scores(twin, right), scores(straight, right), atol=1e-5)
+
+
+def test_a_reset_stream_is_a_fresh_one():
+    stream = model_of("kv").stream()
+    first = stream.score(range(30))
+    stream.reset()
+    assert stream.tokens_seen == 0
+    np.testing.assert_array_equal(stream.score(range(30)), first)
+
+
+@pytest.mark.parametrize("other", ["hidden", "adaptive", "cut-dependent", "int8"])
+def test_another_model_refuses_a_state(other, tmp_path):
+    model_of("kv").stream().save(tmp_path / "state")
+    with pytest.raises(InputError, match="different model"):
+        model_of(other).restore(tmp_path / "state")
+
+
+@pytest.mark.parametrize("bad", [[50], [-1], [1.5], [[1]], "text"])
+def test_one_bad_piece_changes_no_stream(bad):
+    model = model_of("kv")
+    streams = [model.stream(), model.stream()]
+    with pytest.raises(InputError):
+        model.step(streams, [[1, 2, 3], bad])
+    assert [stream.tokens_seen for stream in streams] == [0, 0]
+
+
+@given(documents=st.lists(ids, max_size=7), batch=st.integers(1, 4))
+def test_batched_documents_score_as_they_do_alone(documents, batch):
+    model = model_of("cut-dependent")
+    for document, score in zip(
+        documents, model.score_documents(documents, batch=batch), strict=True
+    ):
+        np.testing.assert_allclose(score.per_token, model.stream().score(document), atol=1e-4)
+
+
+def test_threads_share_a_model_and_streams_that_once_shared_a_batch():
+    model = model_of("adaptive")
+    tokens = np.random.default_rng(0).integers(50, size=(6, 120))
+    streams = [model.stream() for _ in tokens]
+    model.step(streams, tokens[:, :3])
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(scores, streams, tokens[:, 3:].reshape(6, -1, 3)))
+    for row, losses in zip(tokens, results, strict=True):
+        np.testing.assert_allclose(losses, model.score(row).per_token[2:], atol=1e-4)
+
+
+def test_calls_on_one_stream_take_turns():
+    model, piece = model_of("kv"), list(range(20))
+    first, second, alone = (model.stream() for _ in range(3))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(model.step, [[first, second], [second, first]] * 10, [[piece] * 2] * 20))
+    alone.feed(piece * 20)
+    for stream in first, second:
+        assert stream.tokens_seen == 400
+        np.testing.assert_allclose(stream.next_log_probs(), alone.next_log_probs(), atol=1e-4)
+
+
+@given(cuts=st.lists(st.integers(0, 40), max_size=5))
+def test_text_can_be_cut_anywhere(cuts):
+    model, text = (
+        load(demo_bundle(), threads=1),
+        "Natásha said: «bien»,\r\nand left the room.".encode(),
+    )
+    pieces = [text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), len(text)])]
+    np.testing.assert_allclose(
+        scores(model.stream(), pieces), model.score(text).per_token, atol=1e-4
+    )
+
+
+def test_generation_goes_on_alike_after_a_restore(tmp_path):
+    model = model_of("adaptive")
+    stream = model.stream()
+    stream.feed(range(25))
+    stream.save(tmp_path / "state")
+    runs = [
+        list(s.generate_ids(40, Sampler(seed=3)))
+        for s in (stream, model.restore(tmp_path / "state"))
+    ]
+    assert runs[0] == runs[1]
+    assert len(set(runs[0])) > 1
