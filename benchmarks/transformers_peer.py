@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 import torch
-from transformers import TransfoXLConfig, TransfoXLLMHeadModel
+from transformers import TransfoXLConfig, TransfoXLLMHeadModel, logging
 
 
 def make_model(sizes: dict[str, Any]) -> Any:
@@ -34,6 +34,7 @@ def make_model(sizes: dict[str, Any]) -> Any:
 
 @torch.no_grad()
 def main() -> None:
+    logging.set_verbosity_error()
     job = json.loads(input())
     torch.set_num_threads(job["threads"])
     model = make_model(job["sizes"])
