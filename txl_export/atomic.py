@@ -27,14 +27,26 @@ Ownership = Callable[[Path], bool]
 @contextmanager
 def new_file(destination: Path) -> Iterator[Path]:
     """Yield a path to write; when the block ends well, that file replaces `destination`."""
-    if destination.exists() and not (destination.is_file() or destination.is_dir()):
-        with _explained(destination):
+    with _explained(destination):
+        if _is_device(destination):
             yield destination  # a pipe or a device can't be replaced
-        return
-    with _explained(destination), _workspace(destination.resolve()) as draft:
-        yield draft
-        _flush(draft)
-        draft.replace(destination.resolve())
+            return
+        target = _file_target(destination)
+        with _workspace(target) as draft:
+            yield draft
+            _flush(draft)
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(target, draft)
+            draft.replace(target)
+            _flush(target.parent)
+
+
+def check_writable(destination: Path) -> None:
+    """Fail now as `new_file` would later, so that a bad path doesn't cost a long job's result."""
+    with _explained(destination):
+        if not _is_device(destination):
+            with _workspace(_file_target(destination)) as draft:
+                draft.touch()
 
 
 @contextmanager
@@ -44,7 +56,7 @@ def new_folder(destination: Path, *, force: bool, is_ours: Ownership) -> Iterato
     A folder with files in it is replaced only with `force`, and only if `is_ours` accepts it.
     """
     with _explained(destination):
-        target = destination.resolve()
+        target = _resolved(destination)
         _is_occupied(destination, force, is_ours)
         with _workspace(target) as draft:
             draft.mkdir()
@@ -61,9 +73,28 @@ def new_folder(destination: Path, *, force: bool, is_ours: Ownership) -> Iterato
             _flush(target.parent)
 
 
+def _resolved(destination: Path) -> Path:
+    """What a link leads to is replaced, and the link stays."""
+    return Path(os.path.realpath(destination))
+
+
+def _is_device(destination: Path) -> bool:
+    return destination.exists() and not (destination.is_file() or destination.is_dir())
+
+
+def _file_target(destination: Path) -> Path:
+    if destination.is_dir():
+        raise InputError(f"{destination} is a folder; name a file")
+    return _resolved(destination)
+
+
 def _is_occupied(destination: Path, force: bool, is_ours: Ownership) -> bool:
-    if destination.resolve() == Path.cwd():
+    if _resolved(destination) == Path.cwd():
         raise InputError("the output can't be the current folder; name a folder inside it")
+    if os.path.ismount(_resolved(destination)):
+        raise InputError(
+            f"{destination} is a mount point, which can't be replaced; name a folder inside it"
+        )
     if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
         return False
     if not destination.is_dir() or not is_ours(destination):
@@ -98,15 +129,18 @@ def _explained(destination: Path) -> Iterator[None]:
 @contextmanager
 def _workspace(target: Path) -> Iterator[Path]:
     """A path on the target's file system, in a hidden folder that is removed afterwards."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+    new_parents = [parent for parent in target.parents if not parent.exists()]
     _remove_abandoned(target.parent)
     folder = target.parent / f"{_DRAFT}{secrets.token_hex(6)}"
-    folder.mkdir()
     try:
+        folder.mkdir(parents=True)
         with _locked(folder):
             yield folder / target.name
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        for parent in new_parents:
+            with suppress(OSError):  # it stays if it holds a result
+                parent.rmdir()
 
 
 def _remove_abandoned(parent: Path) -> None:
@@ -125,7 +159,7 @@ def _locked(folder: Path) -> Iterator[bool]:
         return
     import fcntl
 
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         held = False
         for _ in range(3):  # another writer's sweep holds the lock for an instant
@@ -144,6 +178,9 @@ def _flush(path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some shares can't sync a folder
+                raise
         finally:
             os.close(descriptor)
 

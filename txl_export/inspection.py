@@ -4,21 +4,24 @@ import os
 from pathlib import Path
 from typing import Any
 
-from txl_export.bundle import Bundle, Contract, files
+from txl_export.bundle import Bundle, Contract, engine, files
+from txl_export.errors import InputError
 
 
 def inspect_path(source: str | os.PathLike[str], **loading: Any) -> dict[str, Any]:
     """`loading` goes to `load_checkpoint`. A bundle's or an engine's files are checked too."""
     path = Path(source)
-    folder = path.parent if path.name in (files.MANIFEST, files.MODEL) else path
-    if any(os.path.lexists(folder / name) for name in (files.MANIFEST, files.BODY)):
-        bundle = Bundle(path)
+    own_file = path.name in (files.MANIFEST, files.MODEL, files.BODY, files.WEIGHTS)
+    folder = path.parent if own_file else path
+    if _looks_like_bundle(folder):
+        _refuse_options(path, loading)
+        bundle = Bundle(folder)
         bundle.verify()
         return bundle.describe()
-    if path.name.endswith((".engine", ".engine.json")) or any(path.glob("*.engine")):
-        from txl_export.bundle.engine import Engine
-
-        return {"kind": "engine", "path": str(path), **Engine(path).to_dict()}
+    named_as_engine = path.name == engine.MANIFEST or path.suffix == ".engine"
+    if named_as_engine or _holds(path, engine.MANIFEST) or _holds(path, engine.PLAN):
+        _refuse_options(path, loading)
+        return engine.Engine(path).to_dict()
 
     from txl_export.checkpoints import load_checkpoint
 
@@ -31,10 +34,28 @@ def inspect_path(source: str | os.PathLike[str], **loading: Any) -> dict[str, An
         "family": checkpoint.family,
         "random_weights": checkpoint.random_weights,
         "lengths_origin": checkpoint.lengths,
-        "parameters": sum(tensor.numel() for tensor in checkpoint.weights.values()),
+        "parameters": config.n_parameters,
         "vocabulary": checkpoint.tokenizer.kind if checkpoint.tokenizer else None,
         "config": config.to_dict(),
         "notes": list(checkpoint.notes),
         # What a default export would have. Without a memory length it has no shape yet.
         **({} if checkpoint.lengths == "unknown" else graph),
     }
+
+
+def _looks_like_bundle(folder: Path) -> bool:
+    """Even with files lost. Other tools write a manifest.json too, so that alone proves nothing."""
+    if not _holds(folder, files.MANIFEST):
+        return _holds(folder, files.BODY)
+    return _holds(folder, files.BODY) or _holds(folder, files.WEIGHTS) or Bundle.is_bundle(folder)
+
+
+def _holds(folder: Path, name: str) -> bool:
+    return os.path.lexists(folder / name)
+
+
+def _refuse_options(path: Path, loading: dict[str, Any]) -> None:
+    if any(loading.values()):
+        raise InputError(
+            f"{path} is not a checkpoint; leave out --vocab, --corpus, --config and --set"
+        )

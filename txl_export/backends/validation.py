@@ -83,8 +83,14 @@ def _array(values: ArrayLike, name: str) -> NDArray[Any]:
 
 def _whole_numbers(values: ArrayLike, name: str) -> NDArray[Any]:
     array = _array(values, name)
+    if isinstance(values, list | tuple) and array.ndim == 1:
+        # NumPy would take True for 1, and turn a list with one huge integer into floats.
+        for value in values:
+            if isinstance(value, bool) or (isinstance(value, int) and abs(value) >= 2**63):
+                raise InputError(f"the {name} include {value!r:.40}; give whole numbers in range")
     if array.size and array.dtype.kind not in "iu":
+        kind = {"U": "strings", "S": "strings", "O": "of mixed types"}.get(array.dtype.kind)
         raise InputError(
-            f"the {name} are {array.dtype}, not integers; give whole numbers in an integer type"
+            f"the {name} are {kind or array.dtype}, not integers; give whole numbers in an integer type"
         )
     return array

@@ -24,7 +24,11 @@ class ColdStart:
 def measure_cold_start(loading: dict[str, Any], batch: int, segment_len: int) -> ColdStart:
     """`loading` holds the arguments of `load`."""
     job = {"loading": loading, "batch": batch, "segment_len": segment_len}
-    program = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import run_job; run_job()"
+    # Without the current folder on the path, where a user's random.py would hide Python's.
+    program = (
+        "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+        f"from {__name__} import run_job; run_job()"
+    )
     command = [
         sys.executable,
         "-c",
@@ -33,7 +37,7 @@ def measure_cold_start(loading: dict[str, Any], batch: int, segment_len: int) ->
         json.dumps(job, default=str),
     ]
     start = time.time()
-    child = subprocess.run(command, capture_output=True, text=True, check=False)
+    child = subprocess.run(command, capture_output=True, errors="replace", check=False)
     if child.returncode:
         reason = (child.stderr.strip().splitlines() or [f"exit status {child.returncode}"])[-1]
         raise UnavailableError(

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -84,9 +84,9 @@ class BenchReport:
         return text.getvalue()
 
     def to_markdown(self) -> str:
-        tables = [markdown_table(*table) for table in self.tables().values()]
+        tables = [f"{title}:\n\n{markdown_table(*table)}" for title, table in self.tables().items()]
         lines = [
-            f"{_escaped(self.bundle)}: {_escaped(self.describe_machine())}",
+            f"Bundle {_escaped(self.bundle)}, on {_escaped(self.describe_machine())}",
             *tables,
             *map(_escaped, self.notes),
         ]
@@ -99,14 +99,23 @@ class BenchReport:
         )
         return f"{'; '.join(devices)}; {self.machine['cpu']}; {versions}"
 
-    def tables(self) -> dict[str, tuple[list[str], list[list[str]]]]:
+    def shared_settings(self) -> dict[str, Any]:
+        """The settings that every row has in common."""
+        first = self.rows[0]
+        return {
+            key: getattr(first, key)
+            for key, _, _ in _SETTINGS
+            if all(getattr(row, key) == getattr(first, key) for row in self.rows)
+        }
+
+    def tables(self, without: Container[str] = ()) -> dict[str, tuple[list[str], list[list[str]]]]:
         """Headers and cells by title. Columns that nothing measured are left out."""
         records, tables = [row.to_dict() for row in self.rows], {}
         for title, columns in _TABLES.items():
             if measured := [
                 column for column in columns if any(r[column[0]] is not None for r in records)
             ]:
-                shown = [*_SETTINGS, *measured]
+                shown = [column for column in (*_SETTINGS, *measured) if column[0] not in without]
                 cells = [
                     ["-" if r[key] is None else show(r[key]) for key, _, show in shown]
                     for r in records
@@ -125,6 +134,7 @@ def three_figures(value: float) -> str:
 
 
 def _escaped(text: str) -> str:
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
     return re.sub(r"[\\`*_\[\]<>|#&~$]", r"\\\g<0>", " ".join(text.split()))
 
 

@@ -25,8 +25,13 @@ class Bundle:
             self.folder = self.folder.parent
         if not os.path.isfile(self.folder / files.MANIFEST):  # noqa: PTH113 (never raises)
             cause = f"has no {files.MANIFEST}" if os.path.lexists(self.folder) else "doesn't exist"
+            cause = "is a file" if os.path.isfile(self.folder) else cause  # noqa: PTH113
             raise InputError(
                 f"{self.folder} is not a bundle: it {cause}; make one with: txl-export export CHECKPOINT -o BUNDLE"
+            )
+        if any("\ud800" <= character <= "\udfff" for character in str(self.folder)):
+            raise InputError(
+                f"ONNX Runtime can't open {self.folder}, whose name isn't UTF-8; rename it"
             )
         self.manifest = Manifest.read(self.folder / files.MANIFEST)
         self.contract = self.manifest.contract
@@ -82,7 +87,7 @@ class Bundle:
             "lengths_origin": source.lengths,
             "parameters": contract.config.n_parameters,
             "bytes": sum(file["bytes"] for file in self.manifest.files.values()),
-            "vocabulary": files.VOCABULARY in self.manifest.files,
+            "vocabulary": self.tokenizer.kind if self.tokenizer else None,
             "config": contract.config.to_dict(),
             **contract.to_dict(),
         }

@@ -44,8 +44,11 @@ def check_file(folder: Path, name: str, expected: Mapping[str, Any], remedy: str
             raise InputError(
                 f"{path} was altered: its checksum differs; copy it again, or {remedy}"
             )
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"can't read {path}: {error}; check its permissions") from error
+    except InputError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:  # a loop of links, or a NUL in the name
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"can't read {path}: {reason}; copy it again, or {remedy}") from error
     return path
 
 

@@ -11,7 +11,7 @@ from txl_export.bundle.contract import Contract
 from txl_export.bundle.integrity import digest_of
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.jsonfile import read_json, write_json
+from txl_export.jsonfile import check_format, read_json, write_json
 from txl_export.version import VERSION
 
 FORMAT = "txl-export bundle"
@@ -28,6 +28,14 @@ class Source:
     lengths: str  # "evaluation", "training" or "given"
     random_weights: bool = False
     options: dict[str, Any] = field(default_factory=dict)  # what else loading it took
+
+    def __post_init__(self) -> None:
+        texts = self.family, self.location, self.fingerprint, self.lengths
+        if not (
+            all(isinstance(text, str) for text in (*texts, self.options.get("config", "")))
+            and isinstance(self.options.get("overrides", {}), dict)
+        ):
+            raise TypeError("a field of the source has the wrong type")
 
 
 @dataclass(frozen=True)
@@ -55,11 +63,14 @@ class Manifest:
                 ModelConfig.from_dict(document["model"]), document["graph"]
             )
             files = {
-                name: {key: file[key] for key in ("bytes", "sha256")}
+                name: {"bytes": int(file["bytes"]), "sha256": file["sha256"]}
                 for name, file in document["files"].items()
             }
-            return cls(contract, Source(**document["source"]), files, document["tolerance"])
-        except (AttributeError, KeyError, TypeError) as error:
+            tolerance = None if document["tolerance"] is None else float(document["tolerance"])
+            return cls(contract, Source(**document["source"]), files, tolerance)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"{path} is malformed ({error!r}); export the bundle again") from error
 
 
@@ -82,16 +93,6 @@ def read_sealed(path: Path, format_name: str, newest: int) -> dict[str, Any]:
     return document
 
 
-def check_format(document: Mapping[str, Any], format_name: str, newest: int, name: str) -> None:
-    version = document.get("version")
-    if document.get("format") != format_name or type(version) is not int or version < 1:
-        raise InputError(f"{name} does not belong to a {format_name}; check the path")
-    if version > newest:
-        raise InputError(
-            f"{name} has format version {version}, and this release reads up to {newest}; upgrade txl-export"
-        )
-
-
 def holds_only(folder: Path, manifest_name: str, format_name: str) -> bool:
     """Whether a folder has a manifest of this format, and no file that the manifest doesn't list."""
     try:
@@ -99,14 +100,16 @@ def holds_only(folder: Path, manifest_name: str, format_name: str) -> bool:
     except InputError:
         return False
     listed = document.get("files")
-    present = {
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()
-    }
-    present = {
-        name for name in present if "__pycache__/" not in name and not name.endswith(".DS_Store")
-    }
-    return (
-        document.get("format") == format_name
-        and isinstance(listed, dict)
-        and present <= {manifest_name, *listed}
+    if document.get("format") != format_name or not isinstance(listed, dict):
+        return False
+    return all(
+        path.relative_to(folder).as_posix() in (manifest_name, *listed) or _is_litter(path)
+        for path in folder.rglob("*")
+        if path.is_symlink() or not path.is_dir()
     )
+
+
+def _is_litter(path: Path) -> bool:
+    """What Python and file browsers leave in any folder that they open."""
+    compiled = path.parent.name == "__pycache__" and path.suffix == ".pyc"
+    return compiled or path.name in (".DS_Store", "Thumbs.db")

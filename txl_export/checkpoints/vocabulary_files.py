@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from txl_export import limits
 from txl_export.checkpoints.formats.pickles import fields_of
 from txl_export.checkpoints.formats.sniff import sniff
 from txl_export.checkpoints.formats.torch_file import TorchFile
@@ -11,8 +12,6 @@ from txl_export.errors import InputError
 from txl_export.jsonfile import read_json
 from txl_export.text import BytePairTokenizer, Tokenizer, tokenizer_from_dict
 from txl_export.text.unicode import TextReader
-
-MAX_WORD_LIST_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,9 @@ def _from_word_list(path: Path) -> Symbols:
 
 def _lines(path: Path) -> list[str]:
     sniff(path)
-    if path.stat().st_size > MAX_WORD_LIST_BYTES:
+    if path.stat().st_size > limits.MAX_WORD_LIST_BYTES:
         raise InputError(
-            f"{path} is over the limit of {MAX_WORD_LIST_BYTES // 2**20} MiB for a list of "
+            f"{path} is over the limit of {limits.MAX_WORD_LIST_BYTES // 2**20} MiB for a list of "
             "words; check that it is the vocabulary"
         )
     return TextReader(str(path)).feed(path.read_bytes(), final=True).split("\n")

@@ -1,9 +1,13 @@
 """The txl-export command. Each subcommand imports its libraries only when it runs."""
 
 import importlib
+import io
 import os
+import re
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -25,6 +29,8 @@ COMMANDS = (
     "doctor",
 )
 _EXPORT_LIBRARIES = ("torch", "onnx", "onnx_ir", "onnxscript", "safetensors")
+# ONNX Runtime and PyTorch have no exception class for it.
+_OUT_OF_MEMORY = re.compile(r"std::bad_alloc|Failed to allocate memory|can't allocate memory")
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
@@ -37,44 +43,62 @@ class _Commands(click.Group):
             return None
         return getattr(importlib.import_module(f"txl_export.cli.{cmd_name}"), cmd_name)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line_errors(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _one_line_errors(ctx):
             return super().invoke(ctx)
-        except KeyboardInterrupt:
-            note("Interrupted.")
-            ctx.exit(_INTERRUPTED)
-        except BrokenPipeError:
-            _drop_output()
-            ctx.exit(_PIPE_CLOSED)
-        except click.UsageError as error:
-            command = f"txl-export {ctx.invoked_subcommand or ''}".strip()
-            failure: TxlError = InputError(f"{error.format_message()} See: {command} --help")
-        except ModuleNotFoundError as error:
-            if error.name not in _EXPORT_LIBRARIES:
-                raise
-            failure = UnavailableError(
-                f"this command needs {error.name}, which a slim install lacks; "
-                "run it where the full package is installed"
-            )
-        except MemoryError:
-            failure = InputError(
-                "this needs more memory than is free; use fewer streams or shorter lengths"
-            )
-        except OSError as error:
-            _drop_output()
-            failure = InputError(
-                f"{error.filename or 'input or output'}: {error.strerror}; check the path and the disk"
-            )
-        except TxlError as error:
-            failure = error
+
+
+@contextmanager
+def _one_line_errors(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("Interrupted.")
+        ctx.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        _drop_output()
+        ctx.exit(_PIPE_CLOSED)
+    except Exception as error:
+        if (failure := _for_the_user(error, ctx)) is None:
+            raise
+        _drop_output()
         note(f"Error: {failure}")
-        raise SystemExit(failure.exit_status)
+        raise SystemExit(failure.exit_status) from None
+
+
+def _for_the_user(error: Exception, ctx: click.Context) -> TxlError | None:
+    """None for a bug, which keeps its traceback, and for what click itself shows."""
+    if isinstance(error, click.exceptions.NoArgsIsHelpError):
+        return None
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return InputError(
+            "this needs more memory than is free; use fewer streams or shorter lengths"
+        )
+    if isinstance(error, TxlError):
+        return error
+    if isinstance(error, click.UsageError):
+        command = f"txl-export {ctx.invoked_subcommand or ''}".strip()
+        return InputError(f"{' '.join(error.format_message().split())} See: {command} --help")
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXPORT_LIBRARIES:
+        return UnavailableError(
+            f"this command needs {error.name}, which a slim install lacks; "
+            "run it where the full package is installed"
+        )
+    if isinstance(error, OSError):
+        place = error.filename or "input or output"
+        return InputError(f"{place}: {error.strerror or error}; check the path and the disk")
+    return None
 
 
 def _drop_output() -> None:
     """Python would try again to flush what can't be written, and complain as it exits."""
     try:
-        sys.stdout.flush()
+        if sys.stdout:
+            sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -92,6 +116,10 @@ def cli() -> None:
 
 
 def main() -> None:
-    # Leave by way of the clean-up code, as for Ctrl-C.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # Leave by way of the clean-up code, as for Ctrl-C; but nohup's choice to ignore one stands.
+    for stop in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+        if signal.getsignal(stop) is signal.SIG_DFL:
+            signal.signal(stop, lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that its encoding lacks
     cli(prog_name="txl-export")

@@ -13,7 +13,7 @@ from txl_export.cli.output import json_option, note, print_json, print_table, pr
 if TYPE_CHECKING:
     from txl_export.bench import BenchReport
 
-_NUMBERS = options.CommaList(click.INT, "n")
+_SHARED = {"mem_len": "memory {}", "batch": "batch {}", "segment_len": "segment {}"}
 
 
 @click.command()
@@ -23,29 +23,33 @@ _NUMBERS = options.CommaList(click.INT, "n")
     "backends",
     type=options.CommaList(click.STRING, "name"),
     default=(),
-    help=f"Of {options.BACKENDS_HELP}.",
+    help=f"Any of {options.BACKENDS_HELP}.",
 )
 @click.option(
     "--precision",
     "precisions",
     type=options.CommaList(click.Choice(options.PRECISIONS), "name"),
     default=(),
-    help="Export these for the run.  [default: the bundle's]",
+    help=f"Any of {', '.join(options.PRECISIONS)}, exported for the run.  [default: the bundle's]",
 )
 @click.option(
     "--mem-len",
     "mem_lens",
-    type=_NUMBERS,
+    type=options.CommaList(options.MEM_LEN, "n"),
     default=(),
-    help="Export these for the run.  [default: the bundle's]",
+    help="Memory lengths, exported for the run.  [default: the bundle's]",
 )
 @click.option(
-    "--batch", "batches", type=_NUMBERS, default=(), help="Streams in each step.  [default: 1]"
+    "--batch",
+    "batches",
+    type=options.CommaList(options.BATCH, "n"),
+    default=(),
+    help="Streams in each step.  [default: 1]",
 )
 @click.option(
     "--segment-len",
     "segment_lens",
-    type=_NUMBERS,
+    type=options.CommaList(options.SEGMENT_LEN, "n"),
     default=(),
     help="Tokens in each step.  [default: the bundle's, and 1]",
 )
@@ -85,24 +89,36 @@ def bench(
     """
     from txl_export import plots
     from txl_export.atomic import new_file
+    from txl_export.backends.registry import BACKENDS
     from txl_export.bench import run_benchmark
+    from txl_export.bundle import Bundle
+    from txl_export.cli.destinations import check_destinations
 
+    for name in settings["backends"]:  # now, not after the ones before it have been timed
+        if name not in BACKENDS:
+            raise click.UsageError(
+                f"There is no backend {name!r}; choose from {', '.join(BACKENDS)}."
+            )
+    opened = Bundle(bundle)
     if plot:
         plots.check_destination(plot)
+    check_destinations({"--csv": csv, "--markdown": markdown, "--plot": plot}, opened)
     with stages() as progress:
-        report = run_benchmark(bundle, progress=progress, **settings)
-    if as_json:
-        print_json(report.to_dict())
-    else:
-        show_bench(report)
+        report = run_benchmark(opened, progress=progress, **settings)
+    try:
+        if as_json:
+            print_json(report.to_dict())
+        else:
+            show_bench(report)
+    finally:  # a reader that left early doesn't cost the files
+        for path, render in (csv, report.to_csv), (markdown, report.to_markdown):
+            if path:
+                with new_file(path) as draft:
+                    draft.write_bytes(render().encode(errors="replace"))
+        if plot:
+            plots.plot_bench(report.to_dict(), plot)
     for text in report.notes:
         note(f"Note: {text}")
-    for path, render in (csv, report.to_csv), (markdown, report.to_markdown):
-        if path:
-            with new_file(path) as draft:
-                draft.write_bytes(render().encode(errors="replace"))
-    if plot:
-        plots.plot_bench(report.to_dict(), plot)
     for summary in dict.fromkeys(
         row.parity.summary for row in report.rows if not row.parity.passed
     ):
@@ -112,6 +128,11 @@ def bench(
 
 
 def show_bench(report: BenchReport) -> None:
-    for title, table in report.tables().items():
+    """What all rows share is said once, so that the tables fit a terminal."""
+    shared = report.shared_settings()
+    said = ", ".join(_SHARED.get(key, "{}").format(value) for key, value in shared.items())
+    if said:
+        click.echo(f"Timed {said}")
+    for title, table in report.tables(without=shared).items():
         print_table(title, *table)
     click.echo(printable(report.describe_machine()))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
-from txl_export.cli.output import json_option, note, print_fields, print_json, size, stages
+from txl_export.cli.output import json_option, lengths, note, print_fields, print_json, size, stages
 
 if TYPE_CHECKING:
     from txl_export.export import ExportResult
@@ -17,19 +17,23 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("checkpoint")
 @options.output_folder
-@click.option("--mem-len", type=int, help="States that each layer remembers.")
+@click.option("--mem-len", type=options.MEM_LEN, help="States that each layer remembers.")
 @click.option(
-    "--clamp-len", type=int, help="The greatest distance with its own encoding; -1 for no clamp."
+    "--clamp-len",
+    type=options.Bounded(-1, 2**31 - 1),
+    help="The greatest distance with its own encoding; -1 for no clamp.",
 )
 @click.option(
     "--same-length/--no-same-length", default=None, help="Give every token the same window."
 )
 @click.option(
-    "--segment-len", type=int, help="The segment length that other commands use by default."
+    "--segment-len",
+    type=options.SEGMENT_LEN,
+    help="The segment length that other commands use by default.",
 )
 @click.option(
     "--max-segment-len",
-    type=int,
+    type=options.SEGMENT_LEN,
     help="The longest segment.  [default: the segment length, or 64 if that is more]",
 )
 @click.option(
@@ -40,15 +44,23 @@ if TYPE_CHECKING:
     help="Keep keys and values (fast), or hidden states (half the size).",
 )
 @click.option(
-    "--precision", type=click.Choice(options.PRECISIONS), default="fp32", show_default=True
+    "--precision",
+    type=click.Choice(options.PRECISIONS),
+    default="fp32",
+    show_default=True,
+    help="The type of the weights.",
 )
 @click.option(
-    "--input-kind", type=click.Choice(["tokens", "embeddings"]), default="tokens", show_default=True
+    "--input-kind",
+    type=click.Choice(["tokens", "embeddings"]),
+    default="tokens",
+    show_default=True,
+    help="What the graph takes.",
 )
 @click.option(
     "--output-kind",
     type=click.Choice(["log_probs", "hidden"]),
-    help="[default: log_probs, if the model has a head]",
+    help="What the graph gives.  [default: log_probs, if the model has a head]",
 )
 @options.checkpoint_options
 @click.option(
@@ -79,13 +91,11 @@ def export(checkpoint: str, output: Path, as_json: bool, **choices: Any) -> None
 def show_export(result: ExportResult) -> None:
     facts = result.bundle.describe()
     config = facts["config"]
-    clamp = config["clamp_len"] if config["clamp_len"] > 0 else "none"
     fields = {
         "model": f"{facts['family']}, {config['n_layers']} layers, {facts['parameters']:,} parameters",
         "graph": f"{facts['precision']}, {facts['memory']} memory, {size(facts['bytes'])}; "
         f"{size(facts['state_bytes'])} of state for each stream",
-        "lengths": f"segment {config['segment_len']} (at most {facts['max_segment_len']}), memory "
-        f"{config['mem_len']}, clamp {clamp}, same_length {'on' if config['same_length'] else 'off'}",
+        "lengths": f"segment {config['segment_len']} (at most {facts['max_segment_len']}), {lengths(config)}",
     }
     for name, report in zip(("parity", "model.onnx"), result.parity, strict=False):
         fields[name] = report.summary

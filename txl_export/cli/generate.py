@@ -1,24 +1,44 @@
 """txl-export generate"""
 
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from txl_export.cli import options
-from txl_export.cli.output import json_option, note, print_json, printable
+from txl_export.cli.output import json_option, note, note_unknown, print_json, printable
+
+if TYPE_CHECKING:
+    from txl_export.streams import Stream
+    from txl_export.text.tokenizer import Encoder
 
 
 @click.command()
 @options.bundle_argument
 @click.option("--prompt", help="The text to continue.")
-@click.option("--prompt-file", help='A file to continue, of any length; "-" is standard input.')
+@click.option(
+    "--prompt-file",
+    metavar="PATH",
+    help='A file to continue, of any length; "-" is standard input.',
+)
 @click.option(
     "--prompt-ids",
     type=options.CommaList(click.INT, "id"),
     help="Ids to continue; the output is ids too.",
 )
-@click.option("--max-tokens", type=int, default=200, show_default=True)
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(min=0),
+    metavar="N",
+    default=200,
+    show_default=True,
+    help="Stop after this many.",
+)
 @click.option("--temperature", type=float, default=1.0, show_default=True, help="0 is greedy.")
 @click.option("--top-k", type=int, default=0, help="Sample among this many likeliest tokens.")
 @click.option(
@@ -41,43 +61,71 @@ def generate(
     load_state: Path | None, save_state: Path | None, raw: bool | None, as_json: bool, **running: Any,
 ) -> None:  # fmt: skip
     """Continue a prompt, printing the new text as it comes."""
+    from txl_export.bundle import Bundle
+    from txl_export.cli.destinations import check_destinations
     from txl_export.streams import Sampler, load
     from txl_export.streams.sources import read_text
 
     prompts = sum(given is not None for given in (prompt, prompt_file, prompt_ids))
     if prompts > 1 or not (prompts or load_state):
         raise click.UsageError("Give one of --prompt, --prompt-file and --prompt-ids.")
-    if prompt_ids and stop:
-        raise click.UsageError("--stop works on text, and --prompt-ids gives ids.")
+    if load_state and raw is not None:
+        raise click.UsageError("A saved stream keeps its own --raw or --tokenized; leave it out.")
+    if "" in stop:
+        raise click.UsageError("A stop string is empty; give some text, or leave it out.")
     sampler = Sampler(temperature, top_k, top_p, seed)
-    model = load(bundle, **running)
+    opened = Bundle(bundle)
+    as_ids = prompt_ids is not None or opened.tokenizer is None
+    if as_ids and stop:
+        raise click.UsageError("--stop works on text, and this output is ids.")
+    check_destinations({"--save-state": save_state}, opened, [prompt_file])
+    model = load(opened, **running)
     stream = model.restore(load_state) if load_state else model.stream(raw=raw)
-    if prompt_file is not None:
-        for piece in read_text(prompt_file, model.bundle.require_tokenizer()):
-            stream.feed(piece)
+    unknown = 0
+    if prompt_ids is not None:
+        stream.feed(prompt_ids)
     elif prompts:
-        stream.feed(prompt_ids or prompt or "")
+        tokenizer = opened.require_tokenizer()
+        text = [prompt or ""] if prompt_file is None else read_text(prompt_file, tokenizer)
+        unknown = _feed_text(stream, text, tokenizer.encoder(raw=stream._raw))
     stream.next_token()
     prompt_tokens = stream.tokens_seen
-    if model.bundle.manifest.source.random_weights:
+    note_unknown(unknown)
+    if opened.manifest.source.random_weights:
         note("Note: The weights are random, so the output means nothing.")
 
-    if prompt_ids:
-        pieces = (f"{token} " for token in stream.generate_ids(max_tokens, sampler))
-    else:
-        pieces = (text for text in stream.generate(max_tokens, sampler, stop))
+    ids = stream.generate_ids(max_tokens, sampler)
     if as_json:
-        text = "".join(pieces)
-        output = {"ids": list(map(int, text.split()))} if prompt_ids else {"text": text}
+        output: dict[str, Any] = (
+            {"ids": list(ids)}
+            if as_ids
+            else {"text": "".join(stream.generate(max_tokens, sampler, stop))}
+        )
         print_json(
             output | {"tokens": stream.tokens_seen - prompt_tokens, "prompt_tokens": prompt_tokens}
         )
+    elif as_ids:
+        _print_as_it_comes(f"{',' * (at > 0)}{token}" for at, token in enumerate(ids))
     else:
-        out = click.get_binary_stream("stdout")
-        for text in pieces:
-            out.write((printable(text, keep="\n\t") if out.isatty() else text).encode())
-            out.flush()
-        out.write(b"\n")
-        out.flush()
+        _print_as_it_comes(stream.generate(max_tokens, sampler, stop))
     if save_state:
         stream.save(save_state)
+
+
+def _feed_text(stream: Stream, pieces: Iterable[str | bytes], counter: Encoder) -> int:
+    """Returns the number of unknown words, which a stream doesn't count."""
+    for piece in pieces:
+        stream.feed(piece)
+        counter.feed(piece)
+    counter.finish(end_line=False)
+    return counter.unknown
+
+
+def _print_as_it_comes(pieces: Iterable[str]) -> None:
+    """A terminal must not obey what a model writes; a pipe gets it as it is, in UTF-8."""
+    on_terminal = sys.stdout and sys.stdout.isatty()
+    for text in chain(pieces, ["\n"]):
+        if on_terminal:
+            click.echo(printable(text, keep="\n\t"), nl=False)
+        else:
+            click.echo(text.encode(), nl=False)

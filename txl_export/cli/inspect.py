@@ -51,6 +51,8 @@ def inspect(path: str, as_json: bool, **loading: Any) -> None:
 
 
 def _shown(name: str, value: Any) -> Any:
+    if name == "vocabulary" and value is None:
+        return "none"
     if name.endswith("bytes"):
         return size(value)
     if isinstance(value, dict):

@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from txl_export import limits
+
 Decorator = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -25,8 +27,8 @@ def combined(*decorators: Decorator) -> Decorator:
     return apply
 
 
-class CommaList(click.ParamType):
-    def __init__(self, item: click.ParamType, name: str) -> None:
+class CommaList(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
+    def __init__(self, item: Any, name: str) -> None:
         self._item, self.name = item, f"{name},..."
 
     def convert(
@@ -34,6 +36,24 @@ class CommaList(click.ParamType):
     ) -> Sequence[Any]:
         items = value.split(",") if isinstance(value, str) else value
         return [self._item.convert(str(item).strip(), param, ctx) for item in items]
+
+
+class Bounded(click.ParamType):  # type: ignore[type-arg]
+    """An integer that is checked before anything is imported or loaded, under its flag's name."""
+
+    name = "n"
+
+    def __init__(self, low: int, high: int) -> None:
+        self._low, self._high = low, high
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        flag = param.opts[-1] if param else "the value"
+        return limits.check_range(flag, click.INT.convert(value, param, ctx), self._low, self._high)
+
+
+MEM_LEN = Bounded(0, limits.MAX_MEM_LEN)
+SEGMENT_LEN = Bounded(1, limits.MAX_SEGMENT_LEN)
+BATCH = Bounded(1, limits.MAX_BATCH)
 
 
 def _parse_settings(
@@ -61,16 +81,22 @@ force_option = click.option("--force", is_flag=True, help="Replace this command'
 engine_option = click.option("--engine", type=PATH, help="A TensorRT engine, or its folder.")
 machine_options = combined(
     engine_option,
-    click.option("--threads", type=int, help="CPU threads.  [default: one for each core]"),
     click.option(
-        "--checkpoint", help="Where the bundle's checkpoint is now, for the eager reference."
+        "--threads",
+        type=Bounded(1, limits.MAX_THREADS),
+        help="CPU threads.  [default: one for each core]",
+    ),
+    click.option(
+        "--checkpoint",
+        metavar="PATH",
+        help="Where the bundle's checkpoint is now, for the eager reference.",
     ),
 )
 backend_options = combined(
-    click.option("--backend", help=f"One of {BACKENDS_HELP}."), machine_options
+    click.option("--backend", metavar="NAME", help=f"One of {BACKENDS_HELP}."), machine_options
 )
 segment_option = click.option(
-    "--segment-len", type=int, help="Tokens in each step.  [default: the bundle's]"
+    "--segment-len", type=SEGMENT_LEN, help="Tokens in each step.  [default: the bundle's]"
 )
 raw_option = click.option(
     "--raw/--tokenized", default=None,
@@ -79,7 +105,9 @@ raw_option = click.option(
 checkpoint_options = combined(
     click.option("--vocab", type=PATH, help="The vocabulary, if it isn't beside the checkpoint."),
     click.option(
-        "--corpus", help="The vocabulary's convention, such as wt103, ptb, lm1b, enwik8 or text8."
+        "--corpus",
+        metavar="NAME",
+        help="The vocabulary's convention, such as wt103, ptb, lm1b, enwik8 or text8.",
     ),
     click.option("--config", type=PATH, help="A JSON config, for a bare state dict."),
     click.option(

@@ -13,15 +13,19 @@ import click
 from txl_export.optional import installed
 from txl_export.progress import Progress, StageProgress, no_stages
 
+_LONGEST_ALIGNED_TABLE = 1000  # rows; aligning takes a millisecond for each
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
 def printable(text: str, keep: str = "") -> str:
     """Text with its control characters spelt out, so that a terminal shows them and obeys none."""
-    return "".join(
-        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in keep else c
-        for c in text
-    )
+    return "".join(ascii(c)[1:-1] if _controls(c) and c not in keep else c for c in text)
+
+
+def _controls(character: str) -> bool:
+    reorders = "\u202a" <= character <= "\u202e" or "\u2066" <= character <= "\u2069"
+    return reorders or unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
 
 
 def print_json(document: Any) -> None:
@@ -30,6 +34,12 @@ def print_json(document: Any) -> None:
 
 def note(text: str) -> None:
     click.echo(printable(text), err=True)
+
+
+def note_unknown(count: int) -> None:
+    if count:
+        words = "1 word is" if count == 1 else f"{count:,} words are"
+        note(f"Note: {words} not in the vocabulary, and became its unknown word.")
 
 
 def print_fields(title: str, fields: Mapping[str, Any]) -> None:
@@ -44,7 +54,7 @@ def print_fields(title: str, fields: Mapping[str, Any]) -> None:
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     click.secho(printable(title), bold=True)
     cells = [[printable(_cell(value)) for value in row] for row in rows]
-    if not installed("rich"):  # a slim install
+    if len(cells) > _LONGEST_ALIGNED_TABLE or not installed("rich"):  # a slim install lacks it
         click.echo("\n".join("\t".join(row).replace("\n", " ") for row in [headers, *cells]))
         return
     from rich import box
@@ -57,7 +67,7 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]
         table.add_column(Text(header), overflow="fold")
     for row in cells:
         table.add_row(*map(Text, row))
-    console = Console(width=None if sys.stdout.isatty() else 1000)
+    console = Console(width=1000)  # fitting a narrow terminal would cut numbers in two
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
@@ -102,6 +112,12 @@ def progress(description: str) -> Iterator[Progress]:
     with stages() as update:
         update(description, 0, 1)
         yield lambda done, total: update(description, done, total)
+
+
+def lengths(config: Mapping[str, Any]) -> str:
+    """What a model's results depend on, besides its weights and the segment length."""
+    clamp = config["clamp_len"] if config["clamp_len"] > 0 else "none"
+    return f"memory {config['mem_len']}, clamp {clamp}, same_length {'on' if config['same_length'] else 'off'}"
 
 
 def size(n_bytes: float) -> str:

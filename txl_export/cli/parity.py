@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     "--ids", type=options.PATH, help="Use the ids in this .npy file.  [default: seeded ids]"
 )
 @click.option(
-    "--segment-len", type=int, help="Tokens in each step.  [default: the bundle's maximum]"
+    "--segment-len",
+    type=options.SEGMENT_LEN,
+    help="Tokens in each step.  [default: the bundle's maximum]",
 )
 @click.option("--turnovers", type=int, help="How often to refill the memory.  [default: 3]")
 @click.option("--seed", type=int, help="For the ids and the ragged row's lengths.  [default: 0]")
@@ -47,20 +49,26 @@ if TYPE_CHECKING:
 @options.backend_options
 @json_option
 def parity(
-    bundle: Path, text: str | None, ids: Path | None, plot: Path | None, save_failure: Path | None, raw: bool | None,
-    backend: str | None, engine: Path | None, threads: int | None, checkpoint: str | None, as_json: bool, **checking: Any,
+    bundle: Path, text: str | None, ids: Path | None, plot: Path | None, save_failure: Path | None,
+    raw: bool | None, backend: str | None, engine: Path | None, threads: int | None, checkpoint: str | None,
+    as_json: bool, **checking: Any,
 ) -> None:  # fmt: skip
     """Check a backend against the reference, segment by segment."""
     from txl_export import plots
+    from txl_export.bundle import Bundle
+    from txl_export.cli.destinations import check_destinations
     from txl_export.parity import check_parity
     from txl_export.streams import load
 
     if text and ids:
         raise click.UsageError("Give a text file or --ids, not both.")
+    opened = Bundle(bundle)
     if plot:
         plots.check_destination(plot)
-    model = load(bundle, backend, threads=threads, engine=engine, checkpoint=checkpoint)
-    tokens = _read_tokens(model.bundle, text, ids, raw)
+    check_destinations({"--plot": plot}, opened, [text, ids])
+    opened.verify()  # a pass speaks for the whole bundle, not only for the files that it ran
+    tokens = _read_tokens(opened, text, ids, raw)
+    model = load(opened, backend, threads=threads, engine=engine, checkpoint=checkpoint)
     with progress("Comparing") as update:
         report = check_parity(
             model.bundle, model.backend, checkpoint, ids=tokens, progress=update, **checking
@@ -101,9 +109,9 @@ def show_parity(report: ParityReport) -> None:
 def _show_segments(report: ParityReport) -> None:
     import numpy as np
 
-    def cells(errors: Errors | None) -> list[str | None]:
-        if errors is None:
-            return [None, None]
+    def cells(errors: Errors | None) -> list[str]:
+        if errors is None:  # a recording has no one-step errors
+            return []
         layer = int(np.argmax(errors.memory))
         return [f"{errors.output:.1e}", f"{errors.memory[layer]:.1e} @{layer}"]
 
@@ -129,7 +137,9 @@ def _show_segments(report: ParityReport) -> None:
         for s in report.segments
     ]
     print_table(
-        "Errors by segment (memory: the worst layer's; --json has every layer)", headers, rows
+        "Errors by segment (memory: the worst, @ its layer; --json has every layer)",
+        headers[: len(rows[0])],
+        rows,
     )
 
 
@@ -140,7 +150,7 @@ def _read_tokens(bundle: Bundle, text: str | None, ids: Path | None, raw: bool |
 
     with open_corpus(bundle) as corpus:
         if ids:
-            return corpus.read(sources.add_id_file(corpus, ids)[0][0], 0, MAX_TOKENS)
+            return corpus.read(sources.add_id_file(corpus, ids)[0], 0, MAX_TOKENS)
         return (
             corpus.read(sources.add_text_file(corpus, text, raw), 0, MAX_TOKENS) if text else None
         )

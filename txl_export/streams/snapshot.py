@@ -11,10 +11,9 @@ import numpy as np
 from txl_export.atomic import new_file
 from txl_export.backends import Distribution
 from txl_export.bundle import Contract, Memory
-from txl_export.bundle.manifest import check_format
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
-from txl_export.jsonfile import parse_json
+from txl_export.jsonfile import check_format, parse_json
 from txl_export.limits import check_range
 from txl_export.text.tokenizer import HeldText
 
@@ -82,10 +81,8 @@ class Snapshot:
                 f"{name} was saved by a different model (other weights, lengths, memory form or "
                 "precision); restore it with the bundle that saved it"
             )
-        config, seen = (
-            contract.config,
-            check_range("a state's count of tokens", header["seen"], 0, 2**62),
-        )
+        config = contract.config
+        seen = check_range(f"the count of tokens in {name}", header["seen"], 0, 2**62)
         shape = contract.memory_shape(contract.remembered(seen))
         memory = Memory(seen, [floats(member, *shape) for member in contract.memory_names])
         upcoming = None
@@ -93,11 +90,11 @@ class Snapshot:
             clusters = config.clusters if header["clusters"] > 1 else [range(config.vocab_size)]
             totals = floats("totals", len(clusters) - 1)
             upcoming = Distribution.of(floats("log_probs", config.vocab_size), clusters, totals)
-        text, continues = header["held"]
-        return cls(
-            memory,
-            upcoming,
-            header["last_token"],
-            HeldText(str(text), bool(continues)),
-            header["raw"],
-        )
+        (text, continues), last_token, raw = header["held"], header["last_token"], header["raw"]
+        if not (
+            isinstance(text, str) and isinstance(continues, bool) and isinstance(raw, bool | None)
+        ):
+            raise ValueError("its header is malformed")
+        if last_token is not None:
+            check_range(f"the last token in {name}", last_token, 0, config.vocab_size - 1)
+        return cls(memory, upcoming, last_token, HeldText(text, continues), raw)

@@ -1,10 +1,11 @@
 """Reads users' files into a corpus: text, ids in .npy, and documents in JSON Lines."""
 
-import io
 import json
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,85 +21,112 @@ from txl_export.text.unicode import TextReader
 
 STANDARD_INPUT = "-"
 _BLOCK = 2**16
-
-
-def read_blocks(path: str) -> Iterator[bytes]:
-    with _open(path) as file:
-        while block := file.read(_BLOCK):
-            yield block
+_NOT_TEXT = {
+    ".npy": "an array, not as text; score and parity take it with --ids",
+    **dict.fromkeys(
+        (".gz", ".bz2", ".xz", ".zst", ".zip"),
+        "a compressed file; unpack it, or pipe its text to standard input",
+    ),
+}
 
 
 def read_text(path: str, tokenizer: Tokenizer) -> Iterator[str | bytes]:
     """A file in pieces that a stream takes: bytes for a byte model, and decoded text otherwise."""
-    if isinstance(tokenizer, ByteTokenizer):
-        yield from read_blocks(path)
-        return
-    reader = TextReader(_name(path))
-    yield from map(reader.feed, read_blocks(path))
-    yield reader.feed(b"", final=True)
+    with _open_text(path) as file:
+        if isinstance(tokenizer, ByteTokenizer):
+            yield from _blocks(file)
+            return
+        reader = TextReader(_name(path))
+        yield from map(reader.feed, _blocks(file))
+        yield reader.feed(b"", final=True)
 
 
 def add_text_file(corpus: Corpus, path: str, raw: bool | None) -> Document:
-    return corpus.add_text(_name(path), read_blocks(path), raw)
+    with _open_text(path) as file:
+        return corpus.add_text(_name(path), _blocks(file), raw)
 
 
-def add_id_file(corpus: Corpus, path: Path) -> tuple[list[Document], bool]:
-    """A document for each row, and whether the file had rows."""
+def add_id_file(corpus: Corpus, path: Path) -> tuple[Document, tuple[int, ...]]:
+    """All the ids, row after row, and the shape that they had."""
     shape = _map_ids(path).shape
-    if len(shape) not in (1, 2) or not all(shape):
-        raise InputError(f"{path} has shape {shape}; give ids as [n] or [rows, n]")
-
-    def blocks(row: int) -> Iterator[NDArray[Any]]:
-        # Mapped afresh for each block, so that pages already read don't stay in memory.
-        return (
-            np.atleast_2d(_map_ids(path))[row, at : at + _BLOCK]
-            for at in range(0, shape[-1], _BLOCK)
+    if len(shape) not in (1, 2) or not all(shape) or shape[-1] < 2:
+        raise InputError(
+            f"{path} has shape {shape}; give ids as [n] or [rows, n], with n at least 2"
         )
-
-    rows = range(shape[0] if len(shape) == 2 else 1)
-    return [corpus.add_ids(str(path), blocks(row)) for row in rows], len(shape) == 2
+    rows, length = shape[0] if len(shape) == 2 else 1, shape[-1]
+    limits.check_range(f"the number of rows in {path}", rows, 1, limits.MAX_DOCUMENTS)
+    together = max(_BLOCK // length, 1)
+    # Mapped afresh for each block, so that pages already read don't stay in memory.
+    blocks: Iterator[NDArray[Any]] = (
+        np.atleast_2d(_map_ids(path))[row : row + together, at : at + _BLOCK].ravel()
+        for row in range(0, rows, together)
+        for at in range(0, length, _BLOCK)
+    )
+    return corpus.add_ids(str(path), blocks), shape
 
 
 def add_json_lines(corpus: Corpus, path: str, field: str, raw: bool | None) -> Iterator[Document]:
     """Each line is an object with text under `field`, or with "ids". Its "id" names it."""
     for place, record in _records(path):
-        name = str(record.get("id", place))
         if isinstance(record.get(field), str):
-            yield corpus.add_text(name, [record[field]], raw)
+            document = corpus.add_text(place, [record[field]], raw)
         elif isinstance(record.get("ids"), list):
-            yield corpus.add_ids(name, [record["ids"]])
+            document = corpus.add_ids(place, [record["ids"]])
+        elif field in record:
+            raise InputError(
+                f"{place} has {json.dumps(record[field]):.40} under {field!r}; give a string"
+            )
         else:
             raise InputError(
-                f"{place} has no text under {field!r} and no list under 'ids'; name the key with --field"
+                f"{place} has no text under {field!r} and no list under 'ids' (its keys are "
+                f"{list(record)!r:.80}); name the key with --field"
             )
+        yield document if record.get("id") is None else replace(document, name=str(record["id"]))
 
 
 def _records(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    with _open(path) as file:
-        buffered = io.BufferedReader(file)  # type: ignore[type-var]
-        lines = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]))
-        try:
-            for number, line in enumerate(
-                iter(lambda: lines.readline(limits.MAX_JSON_BYTES + 1), ""), start=1
-            ):
-                place = f"{_name(path)}:{number}"
-                if len(line) > limits.MAX_JSON_BYTES:
-                    raise InputError(
-                        f"{place} is over the limit for one JSON value; score it as a text file"
-                    )
-                if line.strip():
-                    yield place, parse_json(line.removeprefix("\ufeff"), place)
-        except UnicodeError as error:
-            raise InputError(f"{_name(path)} is not Unicode text; save it as UTF-8") from error
+    with _open_text(path) as file:
+        for number, line in enumerate(_lines(file, _name(path)), start=1):
+            place = f"{_name(path)}:{number}"
+            # Joining files leaves a BOM at the start of each.
+            if line := line.removeprefix("\ufeff").strip():
+                yield place, parse_json(line, place, "give one JSON object on each line")
+
+
+def _lines(file: IO[bytes], name: str) -> Iterator[str]:
+    reader, length = TextReader(name), 0
+    unfinished: list[str] = []
+    for block in chain(_blocks(file), [b""]):
+        *ends, rest = reader.feed(block, final=not block).split("\n")
+        for end in ends:
+            yield "".join([*unfinished, end])
+            unfinished, length = [], 0
+        unfinished.append(rest)
+        length += len(rest)
+        if length > limits.MAX_JSON_BYTES:
+            raise InputError(
+                f"{name} has a line over the limit of {limits.MAX_JSON_BYTES // 2**20} MiB for "
+                "JSON; score that document as a text file"
+            )
+    yield "".join(unfinished)
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_BLOCK), b"")
 
 
 def _name(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
-def _open(path: str) -> AbstractContextManager[IO[bytes]]:
+def _open_text(path: str) -> AbstractContextManager[IO[bytes]]:
     if path == STANDARD_INPUT:
+        if sys.stdin is None:
+            raise InputError("standard input is closed; name a file, or pipe text in")
         return nullcontext(sys.stdin.buffer)
+    # A byte model would score these without complaint, and nobody means that.
+    if remedy := _NOT_TEXT.get(Path(path).suffix.lower()):
+        raise InputError(f"{path} is named as {remedy}")
     try:
         return Path(path).open("rb")
     except OSError as error:

@@ -16,7 +16,7 @@ from txl_export.checkpoints.settings import Options, build_config, settings_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.jsonfile import read_json, write_json
+from txl_export.jsonfile import check_format, read_json, write_json
 
 NAME = "txl-export"
 FORMAT = "txl-export-checkpoint"
@@ -35,16 +35,15 @@ def load(contents: Contents, options: Options) -> Checkpoint:
     record, path = contents.config, contents.path.with_name(_CONFIG)
     if record.get("format") != FORMAT:
         raise InputError(f"{path} is missing, or isn't a txl-export checkpoint's; restore it")
-    if (version := record.get("version")) != VERSION:
-        raise InputError(
-            f"{path} has format version {version!r:.20}, and this release reads version "
-            f"{VERSION}; upgrade txl-export"
-        )
+    check_format(record, FORMAT, VERSION, str(path))
     lengths = record.get("lengths")
     random_weights, has_head = record.get("random_weights", False), record.get("has_head", True)
     if lengths not in get_args(LengthsOrigin) or {type(random_weights), type(has_head)} != {bool}:
         raise InputError(f"{path} has a bad lengths, random_weights or has_head; restore it")
-    saved = ModelConfig.from_dict(record.get("model", {}))
+    try:
+        saved = ModelConfig.from_dict(record.get("model", {}))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     config = build_config(settings_from(saved.to_dict()) | options.settings)
     claims = Claims(contents)
     plan = {name: claims.claim(name, shape=shape) for name, shape in weight_shapes(config).items()}

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from txl_export import limits
 from txl_export.checkpoints.formats.stored import damaged, truncated
 from txl_export.errors import InputError
 
-MAX_OPCODES = 50_000_000
 MAX_STRING_BYTES = 2**20  # anything longer is an encoded corpus, and is skipped unread
 
 # Data types are all that a checkpoint needs from the standard library. Other names would be as
@@ -89,7 +89,7 @@ class _Interpreter:
         file, stack = self.file, self.stack
         memo: dict[int, Any] = {}
         # A vocabulary is millions of these first few opcodes.
-        for _ in range(MAX_OPCODES):
+        for _ in range(limits.MAX_PICKLE_OPCODES):
             opcode = _OPCODES[file.read(1)]
             name = opcode.name
             if name in _LENGTH_BYTES:
@@ -109,7 +109,7 @@ class _Interpreter:
             else:
                 self._step(name, argument)
         raise InputError(
-            f"{self.path} is over the limit of {MAX_OPCODES:,} pickle opcodes; "
+            f"{self.path} is over the limit of {limits.MAX_PICKLE_OPCODES:,} pickle opcodes; "
             "check that it is the right file"
         )
 

@@ -18,12 +18,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from torch import Tensor
 
-from txl_export import optional
+from txl_export import limits, optional
 from txl_export.checkpoints.formats.sniff import sniff
 from txl_export.checkpoints.formats.stored import StoredTensor, damaged, read_bytes, truncated
 from txl_export.errors import InputError
-
-MAX_INDEX_BYTES = 16 * 2**20
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
@@ -40,9 +38,9 @@ _Message = defaultdict[int, list[Any]]
 
 
 def read_tensor_bundle(index: Path) -> dict[str, StoredTensor]:
-    if index.stat().st_size > MAX_INDEX_BYTES:
+    if index.stat().st_size > limits.MAX_TENSORFLOW_INDEX_BYTES:
         raise InputError(
-            f"{index} is over the limit of {MAX_INDEX_BYTES // 2**20} MiB for a TensorFlow index; "
+            f"{index} is over the limit of {limits.MAX_TENSORFLOW_INDEX_BYTES // 2**20} MiB for a TensorFlow index; "
             "check that it is the right file"
         )
     table = index.read_bytes()

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from txl_export import limits
 from txl_export.checkpoints.formats.pickles import Record, fields_of
 from txl_export.checkpoints.formats.stored import damaged
 from txl_export.checkpoints.formats.torch_file import TorchFile
 
-MAX_MODULES = 100_000
 _MAX_NAME_LENGTH = 256
 
 
@@ -19,7 +19,7 @@ def modules_of(file: TorchFile, root: object) -> dict[str, Record]:
         return {}
     found = [("", root)]
     for prefix, module in found:
-        if len(found) > MAX_MODULES or len(prefix) > _MAX_NAME_LENGTH:
+        if len(found) > limits.MAX_PICKLED_MODULES or len(prefix) > _MAX_NAME_LENGTH:
             raise damaged(file.path, "its modules contain each other")
         children = _members(module, "_modules").items()
         found += [(f"{prefix}{name}.", c) for name, c in children if isinstance(c, Record)]

@@ -1,0 +1,103 @@
+"""What all the commands have in common."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+from tests.cli.running import ENVIRONMENT, in_new_process, refusal, run, word_checkpoint
+from txl_export.backends.registry import BACKENDS
+from txl_export.cli import COMMANDS, cli, options
+from txl_export.version import VERSION
+
+DOCUMENTED = ("export", "parity", "bench", "score", "generate", "inspect")
+MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
+
+
+def test_help_and_refused_flags_import_no_library():
+    program = """
+import contextlib, sys
+before = set(sys.modules)
+from txl_export.cli import COMMANDS, cli
+too_long = ["export", "lm1b-large", "-o", "out", "--mem-len", "999999"]
+for arguments in [["--help"], too_long, *([name, "--help"] for name in COMMANDS)]:
+    with contextlib.suppress(SystemExit):
+        cli(arguments)
+print(sorted({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], env=ENVIRONMENT, text=True)
+    assert printed.count("Usage:") == 1 + len(COMMANDS)
+    assert printed.splitlines()[-1] == "['click', 'txl_export']"
+
+
+def test_real_processes_print_only_their_own_words(text):
+    lines = [
+        ("export", word_checkpoint(), "-o", "b"),
+        ("parity", "b", "--plot", "parity.png"),
+        ("bench", "b", "--steps", 1, "--segment-len", 1, "--threads", 1, "--plot", "bench.png"),
+        ("score", "b", text, "--raw"),
+        ("generate", "b", "--prompt", "The", "--max-tokens", 3),
+        ("inspect", "b"),
+    ]
+    for arguments in lines:
+        done = in_new_process(*arguments)
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.strip()
+        assert "\x1b" not in done.stdout
+        assert [line for line in done.stderr.splitlines() if not line.startswith("Note: ")] == []
+
+
+def test_no_arguments_show_the_commands():
+    assert all(name in run(status=2).stderr for name in COMMANDS)
+    assert VERSION in run("--version").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--frob"], "See: txl-export --help"),
+        (["scor"], "No such command 'scor'"),
+        (["score"], "Missing argument 'BUNDLE'. See: txl-export score --help"),
+        (["export", "demo"], "--output"),
+        (["export", "demo", "-o", "b", "--precision", "fp8"], "'fp16'"),
+        (["export", "demo", "-o", "b", "--mem-len", "1.5"], "not a valid integer"),
+        (["export", "demo", "-o", "b", "--set", "n_layers"], "KEY=VALUE"),
+        (["bench", "b", "--batch", "1,,2"], "not a valid integer"),
+    ],
+)
+def test_usage_errors_take_one_line(arguments, words):
+    assert words in refusal(*arguments)
+
+
+@pytest.mark.parametrize("command", [["parity"], ["bench"], ["score"], ["generate", "--prompt=a"]])
+def test_what_is_not_a_bundle(command, text):
+    assert "nowhere is not a bundle: it doesn't exist" in refusal(*command, "nowhere")
+    assert "it is a file" in refusal(*command, text)
+    assert "txl-export export CHECKPOINT" in refusal(*command, word_checkpoint())
+
+
+def test_a_bug_keeps_its_traceback(bundle, monkeypatch):
+    monkeypatch.setattr("txl_export.bundle.Bundle.verify", lambda self: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run("inspect", bundle)
+
+
+def test_a_missing_library_is_status_3(bundle, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install matplotlib" in refusal("parity", bundle, "--plot", "a.png", status=3)
+
+
+def test_help_names_every_backend():
+    assert set(BACKENDS) <= set(re.findall(r"[\w-]+", options.BACKENDS_HELP))
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_every_flag_has_help_and_is_in_the_manual(name):
+    sections = dict(part.split("\n", 1) for part in MANUAL.read_text().split("\n## ")[1:])
+    documented = set(re.findall(r"--[a-z-]+", sections[name] + sections["Shared options"]))
+    flags = [p for p in cli.get_command(None, name).params if isinstance(p, click.Option)]
+    assert [flag.name for flag in flags if not flag.help] == []
+    assert {flag.opts[-1] for flag in flags} - documented == set()
