@@ -73,7 +73,7 @@ def main(bundle: str | None, seconds: float, threads: int) -> None:
         package_repository(opened, repository, threads=threads)
         length = config.mem_len + config.segment_len
         ids = zipf_ids(np.random.default_rng(0), config.vocab_size, (length,))
-        requests = {
+        requests: dict[str, tuple[int, dict[str, Any]]] = {
             f"score {config.segment_len} tokens": (
                 config.segment_len,
                 {"ids": ids[: config.segment_len]},

@@ -4,19 +4,14 @@ python examples/triton_client.py 127.0.0.1:8001 "Prince Andrew looked at"
 """
 
 import argparse
+import json
 import uuid
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from tritonclient.grpc import InferenceServerClient, InferenceServerException, InferInput
 from tritonclient.utils import np_to_triton_dtype
-
-TYPES = {
-    "text": object, "ids": np.int64, "flush": bool, "score": bool, "max_tokens": np.int64,
-    "temperature": np.float64, "top_k": np.int64, "top_p": np.float64, "seed": np.int64,
-    "stop": object,
-}  # fmt: skip
 
 
 class Reply(NamedTuple):
@@ -35,11 +30,18 @@ class RemoteStream:
         self.id = str(uuid.uuid4())
         self._started = False
 
-    def send(self, *, end: bool = False, **inputs: Any) -> Reply:
-        """`inputs` are named in TYPES. The server reads the text or the ids, and then generates."""
+    def send(
+        self, text: str | bytes = "", ids: ArrayLike = (), *, end: bool = False, **options: Any
+    ) -> Reply:
+        """The server reads the text or the ids, and then generates `max_tokens`."""
+        inputs = [
+            _tensor("text", text, object),
+            _tensor("ids", ids, np.int64),
+            _tensor("options", json.dumps(options), object),
+        ]
         result = self._client.infer(
             self._model,
-            [_tensor(name, value) for name, value in inputs.items()],
+            inputs,
             sequence_id=self.id,
             sequence_start=not self._started,
             sequence_end=end,
@@ -54,12 +56,11 @@ class RemoteStream:
         )
 
     def close(self) -> Reply:
-        """Free the stream. The server takes no request without an input, so this sends one."""
-        return self.send(end=True, flush=True)
+        return self.send(end=True)
 
 
-def _tensor(name: str, value: Any) -> InferInput:
-    array = np.array(value, TYPES[name]).reshape(1, -1)
+def _tensor(name: str, value: Any, dtype: type) -> InferInput:
+    array = np.array(value, dtype).reshape(1, -1)
     tensor = InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
     return tensor.set_data_from_numpy(array)
 

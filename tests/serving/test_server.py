@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from tritonclient.grpc import InferenceServerClient, InferenceServerException, InferInput
+from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
 from examples.triton_client import RemoteStream
 from tests.bundles import scratch_folder
@@ -31,7 +31,7 @@ BAD_INPUTS = [
     ({"text": "a", "max_tokens": 1, "top_p": 0}, "top-p"),
     ({"text": "a", "max_tokens": 1, "seed": -1}, "seed"),
     ({"text": "a", "max_tokens": 1, "stop": [""]}, "stop strings"),
-    ({"text": "a", "max_tokens": 1, "stop": [b"\xff"]}, "not UTF-8"),
+    ({"text": "a", "max_token": 1}, "no option 'max_token'"),
     ({"text": ["a", "b"]}, "unexpected shape"),
 ]
 
@@ -83,11 +83,16 @@ def test_interleaved_streams_of_different_lengths_match_local_results(client, lo
         assert_same_losses(after, stream.score("ab"))
 
 
-def test_requests_of_different_lengths_share_batches(client):
+def test_requests_of_different_kinds_and_lengths_share_batches(client):
     def read(index):
+        kinds = [
+            {"ids": [1] * (30 + index)},
+            {"text": "a" * (30 + index)},
+            {"text": "a", "max_tokens": 9},
+        ]
         stream = RemoteStream(client)
         for _ in range(10):
-            stream.send(ids=[1] * (30 + index))
+            stream.send(**kinds[index % 3])
         stream.close()
 
     before = batches_by_size(client)
@@ -107,7 +112,7 @@ def test_generation_ends_at_a_stop_string(client, local):
 
 def test_a_word_that_is_cut_between_requests_stays_one_word(client):
     stream, twin = RemoteStream(client, "words"), load(text_bundle("words")).stream()
-    losses = [stream.send(text=piece).nll for piece in ("w1 ca", "fé w", "2\nw3")]
+    losses = [stream.send(text=piece).nll for piece in ("w1 ca", "", "fé w", "2\nw3")]
     with pytest.raises(InferenceServerException, match="not UTF-8"):
         stream.send(text=b"\xc3")
     reply = stream.send(max_tokens=8, temperature=0, end=True)
@@ -132,15 +137,16 @@ def test_bad_requests_fail_alone_and_leave_every_state_intact(client, local):
 
 
 def test_a_stream_that_never_started_or_has_ended_gets_an_error(client):
-    ids = [InferInput("ids", [1, 1], "INT64").set_data_from_numpy(np.array([[99]]))]
-    with pytest.raises(InferenceServerException, match="START flag"):
-        client.infer("txl", ids, sequence_id=7)
-    # After a refused start, the server knows the sequence, and only the model doesn't.
+    stream = RemoteStream(client)
     with pytest.raises(InferenceServerException, match="outside the vocabulary"):
-        client.infer("txl", ids, sequence_id=7, sequence_start=True)
-    ids[0].set_data_from_numpy(np.array([[1]]))
-    with pytest.raises(InferenceServerException, match="stream 7 is unknown"):
-        client.infer("txl", ids, sequence_id=7, sequence_end=True)
+        stream.send(ids=[99])
+    stream._started = True
+    # After a refused start, the server knows the sequence, and only the model doesn't.
+    with pytest.raises(InferenceServerException, match="is unknown"):
+        stream.send(ids=[1])
+    stream.id = "never seen"
+    with pytest.raises(InferenceServerException, match="START flag"):
+        stream.send(ids=[1])
 
     stream = RemoteStream(client)
     stream.send(text="abc", end=True)

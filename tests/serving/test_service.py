@@ -5,10 +5,12 @@ import gc
 import numpy as np
 import pytest
 
+from tests.bundles import tiny_bundle
 from tests.serving.harness import assert_same_losses, random_text, text_bundle
 from txl_export import InputError, Sampler, load
 from txl_export.backends import State
-from txl_export.serving.service import Request, StreamService
+from txl_export.serving.protocol import Request
+from txl_export.serving.service import StreamService
 
 
 @pytest.fixture
@@ -24,7 +26,9 @@ def watch_steps(monkeypatch, watcher):
 def test_a_batch_of_requests_is_one_step_of_the_model(model, monkeypatch):
     rows = []
     watch_steps(monkeypatch, lambda state: rows.append(len(state.seen)))
-    requests = [Request(i, start=True, ids=np.arange(1 + i), max_tokens=2) for i in range(5)]
+    requests = [
+        Request(i, start=True, ids=np.arange(1 + i), options=b'{"max_tokens": 2}') for i in range(5)
+    ]
     StreamService(model, 8, 60).handle(requests)
     assert rows == [5, 5, 5]  # the prompts, then each generated token
 
@@ -34,10 +38,10 @@ def test_a_bad_request_spoils_neither_its_batch_nor_its_stream(model):
     service.handle([Request(key, start=True, text=b"abc") for key in "wxyz"])
     good, bad, restart, quiet = service.handle(
         [
-            Request("w", text=b"def", max_tokens=9, seed=3),
-            Request("x", text=b"def", max_tokens=9, top_k=-1),
+            Request("w", text=b"def", options=b'{"max_tokens": 9, "seed": 3}'),
+            Request("x", text=b"def", options=b'{"max_tokens": 9, "top_k": -1}'),
             Request("y", start=True, ids=np.array([50])),
-            Request("z", text=b"def", score=False),
+            Request("z", text=b"def", options=b'{"score": false}'),
         ]
     )
     assert isinstance(bad, InputError)
@@ -51,6 +55,34 @@ def test_a_bad_request_spoils_neither_its_batch_nor_its_stream(model):
     for reply in good, x, y:
         assert_same_losses(reply.nll, expected[2:5])
     assert_same_losses(z.nll, expected[5:])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        b"[]", b"{", b"\xff", b"[" * 50_000, b" " * 70_000 + b"{}", b'{"score": 0}',
+        b'{"max_tokens": 1.5}', b'{"top_p": "1"}', b'{"stop": "a"}', b'{"stop": [1]}',
+        b'{"temperature": ' + b"9" * 400 + b"}", b'{"seed": true}',
+    ],
+    ids=lambda options: repr(options[:20]),
+)  # fmt: skip
+def test_malformed_options_fail_alone(model, options):
+    bad, good = StreamService(model, 8, 60).handle(
+        [Request(0, True, text=b"ab", options=options), Request(1, True, text=b"ab")]
+    )
+    assert isinstance(bad, InputError)
+    assert_same_losses(good.nll, model.stream().score("ab"))
+
+
+def test_a_bundle_without_a_vocabulary_serves_ids_but_not_text():
+    model = load(tiny_bundle()[0], threads=1)
+    service = StreamService(model, 8, 60)
+    _, text = service.handle([Request(0, True, ids=np.arange(3)), Request(1, True, text=b"a")])
+    (reply,) = service.handle([Request(0, options=b'{"max_tokens": 4, "temperature": 0}')])
+    stream = model.stream()
+    stream.feed(np.arange(3))
+    assert (reply.ids, reply.text) == (list(stream.generate_ids(4, Sampler(0))), "")
+    assert "no vocabulary" in str(text)
 
 
 def test_idleness_counts_from_a_streams_last_request(model):

@@ -6,18 +6,13 @@ from typing import Any
 
 from txl_export.bundle.contract import NEW, Contract, TensorSpec
 from txl_export.bundle.engine import EngineManifest
+from txl_export.serving.protocol import INPUTS, OUTPUTS
 
-SCALAR_INPUTS = {
-    "flush": "bool", "score": "bool", "max_tokens": "int64", "temperature": "float64",
-    "top_k": "int64", "top_p": "float64", "seed": "int64",
-}  # fmt: skip
 _TYPES = {
-    "float64": "FP64",
     "float32": "FP32",
     "float16": "FP16",
     "bfloat16": "BF16",
     "int64": "INT64",
-    "bool": "BOOL",
     "string": "STRING",
 }
 _QUEUE_MICROSECONDS = 200
@@ -98,13 +93,6 @@ def _stateful(
 
 
 def python_config(name: str, backend: str, threads: int, batching: Batching) -> str:
-    inputs = {"text": ("string", 1), "ids": ("int64", -1), "stop": ("string", -1)}
-    inputs |= {key: (dtype, 1) for key, dtype in SCALAR_INPUTS.items()}
-    outputs = {
-        "nll": ("float32", -1),
-        "generated_ids": ("int64", -1),
-        "generated_text": ("string", 1),
-    }
     settings = {
         "backend": backend,
         "threads": threads,
@@ -117,16 +105,11 @@ def python_config(name: str, backend: str, threads: int, batching: Batching) -> 
             "backend": "python",
             "max_batch_size": batching.max_batch,
             "input": [
-                {
-                    "name": key,
-                    **_form(dtype, [size]),
-                    "optional": True,
-                    "allow_ragged_batch": size < 0,
-                }
-                for key, (dtype, size) in inputs.items()
+                {"name": key, **_form(dtype, [size]), "allow_ragged_batch": size < 0}
+                for key, (dtype, size) in INPUTS.items()
             ],
             "output": [
-                {"name": key, **_form(dtype, [size])} for key, (dtype, size) in outputs.items()
+                {"name": key, **_form(dtype, [size])} for key, (dtype, size) in OUTPUTS.items()
             ],
             "sequence_batching": _sequences(batching, batching.max_streams + _SPARE_SLOTS),
             # The streams live in one process, so there must be just one.

@@ -8,51 +8,22 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from txl_export import limits
-from txl_export.bundle.memory import Floats, Ints
+from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError, UnavailableError
+from txl_export.serving.protocol import MAX_REQUEST_TOKENS, MAX_TEXT_BYTES, Options, Reply, Request
 from txl_export.streams import Model, Sampler, Stream
 from txl_export.streams.generation import Writer
-
-MAX_REQUEST_TOKENS = 65_536  # read or generated; one request holds up the rest of its batch
-_MAX_TEXT = 16 * MAX_REQUEST_TOKENS
-_MAX_STOPS, _MAX_STOP_BYTES = 64, 1_024
-
-
-@dataclass(frozen=True)
-class Request:
-    stream: Hashable
-    start: bool = False
-    end: bool = False
-    text: bytes | None = None
-    ids: Ints | None = None
-    flush: bool = False
-    score: bool = True
-    max_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: Sequence[bytes] = ()
-
-
-@dataclass
-class Reply:
-    nll: Floats = field(default_factory=lambda: np.empty(0, np.float32))
-    ids: list[int] = field(default_factory=list)
-    text: str = ""
 
 
 @dataclass(eq=False)
 class _Job:
-    request: Request
+    key: Hashable
+    options: Options
     stream: Stream
     piece: str | bytes | Ints
     flush: bool
     sampler: Sampler
-    stop: list[str]
     steps: bool  # whether it has tokens to read or to generate
     reply: Reply = field(default_factory=Reply)
     writer: Writer | None = None
@@ -103,16 +74,16 @@ class StreamService:
             jobs = [job for job in outcomes if isinstance(job, _Job)]
             try:
                 self._read(jobs)
-                self._generate([job for job in jobs if job.request.max_tokens])
+                self._generate([job for job in jobs if job.options.max_tokens])
             except BaseException:
                 # These streams may have moved on without their clients hearing of it.
                 for job in jobs:
-                    self._streams.pop(job.request.stream, None)
+                    self._streams.pop(job.key, None)
                 raise
             for request in requests:
                 if (entry := self._streams.pop(request.stream, None)) and not request.end:
                     self._streams[request.stream] = _Entry(entry.stream, self._clock())
-            self._unbatch_all_but({job.request.stream for job in jobs if job.steps})
+            self._unbatch_all_but({job.key for job in jobs if job.steps})
             return [job.reply if isinstance(job, _Job) else job for job in outcomes]
 
     def _admit(self, request: Request) -> _Job:
@@ -130,42 +101,32 @@ class StreamService:
                 f"stream {request.stream!r} is unknown: it ended, idled for {self._idle_seconds:g} s "
                 "or never started; start it again and resend its text"
             )
-        piece = self._piece(request)
-        flush = request.flush or request.end or request.max_tokens > 0
+        options, piece = Options.parse(request.options), self._piece(request)
+        flush = options.flush or request.end or options.max_tokens > 0
         count = len(stream.prepare(piece, flush)[0])
         limits.check_range("the number of tokens in a request", count, 0, MAX_REQUEST_TOKENS)
-        if (
-            limits.check_range("max_tokens", request.max_tokens, 0, MAX_REQUEST_TOKENS)
-            and not count + stream.tokens_seen
-        ):
+        if options.max_tokens and not count + stream.tokens_seen:
             raise InputError("a stream predicts nothing before its first token; send a prompt")
-        stop = self._stops(request)
-        sampler = Sampler(request.temperature, request.top_k, request.top_p, request.seed)
+        if options.stop:
+            self._model.bundle.require_tokenizer()
+        sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
         self._streams[request.stream] = _Entry(stream, self._clock())
-        return _Job(request, stream, piece, flush, sampler, stop, count + request.max_tokens > 0)
-
-    def _stops(self, request: Request) -> list[str]:
-        if not request.stop:
-            return []
-        self._model.bundle.require_tokenizer()
-        if len(request.stop) > _MAX_STOPS or not all(
-            0 < len(text) <= _MAX_STOP_BYTES for text in request.stop
-        ):
-            raise InputError(
-                f"the stop strings are too many, too long or empty; give at most {_MAX_STOPS}, "
-                f"each of 1 to {_MAX_STOP_BYTES:,} bytes"
-            )
-        return [_decode(text, "a stop string") for text in request.stop]
+        steps = count + options.max_tokens > 0
+        return _Job(request.stream, options, stream, piece, flush, sampler, steps)
 
     def _piece(self, request: Request) -> str | bytes | Ints:
-        if request.text is None:
-            return np.empty(0, np.int64) if request.ids is None else request.ids
-        if request.ids is not None:
-            raise InputError("a request has both text and ids; send one of them")
-        limits.check_range("the length of the text", len(request.text), 0, _MAX_TEXT)
+        if request.text and len(request.ids):
+            raise InputError("a request has both text and ids; leave one of them empty")
+        # An empty request counts as text, because ids would release a half-read word.
+        if len(request.ids) or not (request.text or self._model.bundle.tokenizer):
+            return request.ids
+        limits.check_range("the length of the text", len(request.text), 0, MAX_TEXT_BYTES)
         if self._model.bundle.require_tokenizer().kind == "bytes":
             return request.text
-        return _decode(request.text, "the text")
+        try:
+            return request.text.decode()
+        except UnicodeDecodeError as error:
+            raise InputError("the text is not UTF-8; cut it between characters") from error
 
     def _unbatch_all_but(self, stepping: set[Hashable]) -> None:
         """A stream keeps its whole last batch alive, so one that sits out takes its own row away."""
@@ -176,7 +137,7 @@ class StreamService:
 
     def _read(self, jobs: list[_Job]) -> None:
         for score in (True, False):
-            group = [job for job in jobs if job.request.score == score]
+            group = [job for job in jobs if job.options.score == score]
             results = self._model.step(
                 [job.stream for job in group],
                 [job.piece for job in group],
@@ -188,7 +149,7 @@ class StreamService:
 
     def _generate(self, jobs: list[_Job]) -> None:
         for job in jobs if self._model.bundle.tokenizer else ():
-            job.writer = job.stream.writer(job.stop)
+            job.writer = job.stream.writer(job.options.stop)
         going = jobs
         while going:
             tokens = [job.sampler.sample(job.stream.next_token()) for job in going]
@@ -199,14 +160,7 @@ class StreamService:
             going = [
                 j
                 for j in going
-                if len(j.reply.ids) < j.request.max_tokens and not (j.writer and j.writer.stopped)
+                if len(j.reply.ids) < j.options.max_tokens and not (j.writer and j.writer.stopped)
             ]
         for job in jobs:
             job.reply.text += job.writer.finish() if job.writer else ""
-
-
-def _decode(text: bytes, what: str) -> str:
-    try:
-        return text.decode()
-    except UnicodeDecodeError as error:
-        raise InputError(f"{what} is not UTF-8; cut it between characters") from error

@@ -9,8 +9,8 @@ import numpy as np
 import triton_python_backend_utils as server
 
 from txl_export.errors import TxlError, UnavailableError
-from txl_export.serving.configs import SCALAR_INPUTS
-from txl_export.serving.service import Reply, Request, StreamService
+from txl_export.serving.protocol import Reply, Request
+from txl_export.serving.service import StreamService
 from txl_export.streams import load
 
 
@@ -47,16 +47,13 @@ class TritonPythonModel:
 
 def _parse(request: Any) -> Request:
     given = {tensor.name(): tensor.as_numpy()[0] for tensor in request.inputs()}
-    fields: dict[str, Any] = {
-        name: given[name].item() for name in (*SCALAR_INPUTS, "text") if name in given
-    }
     return Request(
         request.correlation_id(),
         start=bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
         end=bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
-        ids=given.get("ids"),
-        stop=list(given.get("stop", ())),
-        **fields,
+        text=given["text"].item(),
+        ids=given["ids"],
+        options=given["options"].item(),
     )
 
 
