@@ -4,9 +4,9 @@ python -m benchmarks.kernel_speed
 """
 
 import functools
-import json
+import itertools
+import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from txl_export.reference.attention import relative_shift
 
 WORKLOADS = ("wt103-base", "wt103-large")
 BATCHES = (1, 32)
+RIVALS = ("kernel", "eager", "sdpa")
 
 
 def baselines(geometry: Geometry, x: Operands) -> dict[str, Callable[[], Tensor]]:
@@ -57,38 +58,51 @@ def baselines(geometry: Geometry, x: Operands) -> dict[str, Callable[[], Tensor]
     return {"eager": eager, "sdpa": sdpa}
 
 
-def measure(workload: str, batch: int, length: int) -> dict[str, Any]:
+def microseconds(attend: Callable[[], Tensor]) -> float:
+    """In a CUDA graph, so that no rival pays for Python's launches."""
     from triton.testing import do_bench_cudagraph
 
-    geometry = geometry_of(preset(workload), "fp16")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        milliseconds = do_bench_cudagraph(attend, return_mode="median")
+    torch.cuda.synchronize()
+    return 1000 * milliseconds
+
+
+def measure(
+    geometry: Geometry, batch: int, length: int, multiprocessors: int, device: str = "cuda"
+) -> dict[str, tuple[float, float]]:
+    """Each rival's time, and its largest error in the last row."""
     operands = random_operands(geometry, length, [length] * batch, [3 * geometry.mem_len] * batch)
-    x = {name: tensor.cuda() for name, tensor in operands.items()}
     last_row = {k: t if k.startswith("position") else t[-1:] for k, t in operands.items()}
     expected = expected_outputs(geometry, last_row)[0]
-    multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
+    x = {name: tensor.to(device) for name, tensor in operands.items()}
     rivals = {"kernel": functools.partial(relative_attention, geometry, x, multiprocessors)}
-    row: dict[str, Any] = {"workload": workload, "batch": batch, "length": length}
+    results = {}
     for name, attend in (rivals | baselines(geometry, x)).items():
-        row[f"{name}_error"] = float((attend()[-1:].cpu().double() - expected).abs().max())
-        # In a CUDA graph, so that no rival pays for Python's launches.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            row[f"{name}_us"] = 1000 * do_bench_cudagraph(attend, return_mode="median")
-        torch.cuda.synchronize()
-    row["over_sdpa"] = row["sdpa_us"] / row["kernel_us"]
-    row["passed"] = row["kernel_error"] <= TOLERANCES["float16"]
-    return row
+        error = float((attend()[-1:].cpu().double() - expected).abs().max())
+        results[name] = microseconds(attend), error
+    return results
 
 
-def measure_all() -> list[dict[str, Any]]:
-    return [
-        measure(workload, batch, length)
-        for workload in WORKLOADS
-        for batch in BATCHES
-        for length in (preset(workload).segment_len, 1)
-    ]
+def main() -> int:
+    gpu, passed = torch.cuda.get_device_properties(0), True
+    print(f"One layer's attention in fp16 on {gpu.name}: median microseconds (largest error)\n")
+    print("| Workload | Batch | Length |", " | ".join(RIVALS), "| sdpa / kernel |")
+    print("|---" * 7 + "|")
+    for workload, batch in itertools.product(WORKLOADS, BATCHES):
+        config = preset(workload)
+        for length in (config.segment_len, 1):
+            results = measure(geometry_of(config, "fp16"), batch, length, gpu.multi_processor_count)
+            cells = ["{:.1f} ({:.0e})".format(*results[name]) for name in RIVALS]
+            (kernel_time, error), (sdpa_time, _) = results["kernel"], results["sdpa"]
+            right = error <= TOLERANCES["float16"]
+            passed &= right
+            cells.append(f"{sdpa_time / kernel_time:.2f}" if right else "WRONG RESULT")
+            print(f"| {workload} | {batch} | {length} |", " | ".join(cells), "|", flush=True)
+    return int(not passed)
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch sees no CUDA device; run this on a machine with an NVIDIA GPU")
-    print(json.dumps(measure_all(), indent=2))
+    sys.exit(main())

@@ -5,6 +5,7 @@ lie within one allocation. Each call's arguments also go through the real bindin
 """
 
 import ctypes
+import gc
 import itertools
 import re
 from contextlib import contextmanager
@@ -24,6 +25,22 @@ except Exception:
     _HAS_DRIVER = False
 
 _FORBIDDEN_IN_CAPTURE = {"cuStreamSynchronize", "cuEventSynchronize", "cuModuleLoadData"}
+_converted = set()
+
+
+def _check_conversions(name, arguments):
+    """The real call converts its arguments, and only then finds that there is no driver."""
+    signature = name, *map(type, arguments)
+    if _HAS_DRIVER or signature in _converted:  # a driver would act on these made-up handles
+        return
+    _converted.add(signature)
+    gc.disable()  # a finalizer would call the bindings while they hold their lock
+    try:
+        with pytest.raises(Exception, match=r"(?i)libcuda|driver|not found") as raised:
+            getattr(real, name)(*arguments)
+    finally:
+        gc.enable()
+    assert not isinstance(raised.value, TypeError | OverflowError)
 
 
 class Device:
@@ -54,15 +71,12 @@ class Device:
         return self._captured is not None
 
     def dispatch(self, name, *arguments):
-        if not _HAS_DRIVER:  # with a driver, the real call would run on these made-up handles
-            with pytest.raises(Exception, match=r"(?i)libcuda|driver|not found") as raised:
-                getattr(real, name)(*arguments)
-            assert not isinstance(raised.value, TypeError | OverflowError)
+        _check_conversions(name, arguments)
         assert not (self.capturing and name in _FORBIDDEN_IN_CAPTURE)
         self.calls.append(name)
         result = getattr(self, name)(*arguments)
         if name in self.failures:
-            return (real.CUresult[self.failures[name]],)
+            return (getattr(real.CUresult, self.failures[name]),)
         return (real.CUresult.CUDA_SUCCESS,) + (() if result is None else (result,))
 
     def _new(self, value=None):
@@ -210,7 +224,7 @@ def stand_in(**properties):
     device = Device(**properties)
     cuda.require_gpu.cache_clear()
     try:
-        with mock.patch.object(cuda, "driver", lambda: _Bindings(device)):
+        with mock.patch.object(cuda, "driver", return_value=_Bindings(device)):
             yield device
     finally:
         cuda.require_gpu.cache_clear()

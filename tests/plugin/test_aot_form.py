@@ -1,35 +1,59 @@
 """The ahead-of-time form. Only TensorRT on a GPU can build it, so these check what it would be given."""
 
 import ctypes
+import json
 import subprocess
+import sys
 
 import pytest
 
 triton = pytest.importorskip("triton", reason="Triton is not installed")
 
-from tests.plugin.cases import geometry
+from benchmarks.kernel_cases import small_geometry
 from tests.plugin.stand_in_driver import declared_parameters
+from txl_export.optional import installed
 from txl_export.plugin.aot_form import declared_ptx, standalone_kernel
 from txl_export.plugin.geometry import INPUTS, OUTPUTS
 
-SHAPE = geometry(max_length=40, d_head=64, n_heads=3, mem_len=150, clamp_len=60, same_length=True)
+SHAPE = small_geometry(
+    max_length=40, d_head=64, n_heads=3, mem_len=150, clamp_len=60, same_length=True
+)
 
 # The lean runtime has TensorRT's own `plugin` package and a registry that works without a GPU. It
 # has no builder, so plain numbers stand in for the builder's symbolic sizes.
 _ON_THE_LEAN_RUNTIME = """
-import json, sys
+import importlib, json, sys
+from types import SimpleNamespace
 import tensorrt_lean as trt
 sys.modules["tensorrt"] = trt
+sys.modules["tensorrt_lean.plugin"] = trtp = importlib.import_module("tensorrt_lean_bindings.plugin")
 from txl_export.plugin import aot_form
 
-sys.modules["tensorrt_lean.plugin"] = trtp = __import__("tensorrt_lean_bindings.plugin").plugin
 aot_form.register(trt)
 creator = trt.get_plugin_registry().get_creator("RelativeAttention", "1", "txl")
-definition = trtp.op.txl.RelativeAttention
+definition, attributes = trtp.op.txl.RelativeAttention, json.loads(sys.argv[1])
+values = [attributes[field.name] for field in creator.field_names]
+inputs = [trtp.TensorDesc(trtp.ShapeExprs(4, True), trt.float16) for _ in range(9)]
+outputs = definition.register_func(*inputs, *values)
 
-class Size(trt.IDimensionExpr):
-    pass
+trtp.KernelLaunchParams, trtp.SymInt32, trtp.cdiv = SimpleNamespace, int, lambda a, b: -(-a // b)
+trtp.SymIntExprs = SimpleNamespace(from_tuple=list)
+query = SimpleNamespace(shape_expr=(5, 33))
+name, ptx, launch, scalars = definition.aot_impl_func(query, *inputs[1:], *values, outputs, 0)
+aliases = [output.get_aliased() and inputs.index(output.get_aliased()) for output in outputs]
+print(json.dumps([definition.input_tensor_names, aliases, name.decode(), vars(launch), scalars]))
 """
+
+
+@pytest.mark.skipif(not installed("tensorrt_lean"), reason="tensorrt-lean-cu13 is not installed")
+def test_tensorrts_plugin_package_accepts_it_and_the_launch_covers_the_segment():
+    attributes = json.dumps(SHAPE.to_dict() | {"sm": 86})
+    printed = subprocess.check_output([sys.executable, "-c", _ON_THE_LEAN_RUNTIME, attributes])
+    inputs, aliases, name, launch, scalars = json.loads(printed.splitlines()[-1])
+    kernel = standalone_kernel(SHAPE, 86)
+    assert (inputs, aliases, name, scalars) == (list(INPUTS), [None, 3, 4], kernel.name, [33])
+    block = {"block_x": kernel.threads, "shared_mem": kernel.shared_bytes}
+    assert launch == {"grid_x": 3, "grid_y": SHAPE.heads, "grid_z": 5} | block
 
 
 def test_the_ptx_takes_inputs_then_the_length_then_outputs_and_still_assembles(tmp_path):

@@ -6,11 +6,18 @@ pytest.importorskip("triton", reason="Triton is not installed")
 
 import torch
 
-from benchmarks.kernel_cases import expected_outputs, geometry_of, random_operands
+from benchmarks.kernel_cases import (
+    assert_matches_formula,
+    expected_outputs,
+    geometry_of,
+    poisoned,
+    random_case,
+    random_operands,
+    small_geometry,
+)
 from benchmarks.kernel_resources import preset
 from benchmarks.kernel_speed import baselines
-from tests.plugin.cases import geometry, poisoned, random_case
-from tests.plugin.interpreter import assert_matches_formula, run_interpreted
+from tests.plugin.interpreter import run_interpreted
 from txl_export.plugin.schedule import MAX_SPLITS, plan, workspace_bytes
 
 
@@ -30,7 +37,7 @@ def test_random_shapes_match_float64(seed):
     ],
 )
 def test_each_kernel_on_a_wrapped_memory_that_outruns_the_clamp(length, multiprocessors, variants):
-    shape = geometry(
+    shape = small_geometry(
         max_length=64, d_head=64, n_heads=1, mem_len=330, clamp_len=100, same_length=True
     )
     assert [launch.variant for launch in plan(shape, 3, length, multiprocessors)] == variants
@@ -39,7 +46,7 @@ def test_each_kernel_on_a_wrapped_memory_that_outruns_the_clamp(length, multipro
 
 
 def test_scores_beyond_fp16s_range_do_not_overflow():
-    shape = geometry(n_heads=1, mem_len=150)
+    shape = small_geometry(n_heads=1, mem_len=150)
     operands = random_operands(shape, 2, [2], [999])
     operands["query"] *= 1000
     operands["key_ring"] *= 200
@@ -47,7 +54,7 @@ def test_scores_beyond_fp16s_range_do_not_overflow():
 
 
 def test_arbitrary_counters_touch_only_the_operands():
-    shape = geometry(n_heads=1, mem_len=5)
+    shape = small_geometry(n_heads=1, mem_len=5)
     wild = random_operands(shape, 4, [2**40, -7], [-(2**62), 2**62])
     tame = random_operands(shape, 4, [4, 0], [0, 2**62])
     assert torch.equal(run_interpreted(shape, wild, 1), run_interpreted(shape, tame, 1))
@@ -61,7 +68,7 @@ def test_one_token_at_batch_1_spreads_over_most_of_an_a100():
 
 @pytest.mark.parametrize("multiprocessors", [8, 108, 188, 1000])
 def test_splits_fit_the_workspace(multiprocessors):
-    shape = geometry(max_length=128, n_heads=4, mem_len=3800, d_head=64)
+    shape = small_geometry(max_length=128, n_heads=4, mem_len=3800, d_head=64)
     for batch in (1, 2, 7, 64):
         for length in (1, 16, 17, 128):
             splits = plan(shape, batch, length, multiprocessors)[0].splits
@@ -73,7 +80,7 @@ def test_splits_fit_the_workspace(multiprocessors):
 @pytest.mark.parametrize("length", [1, 8])
 @pytest.mark.parametrize("name", ["eager", "sdpa"])
 def test_the_benchmarks_baselines_do_the_same_work(name, length):
-    shape = geometry("fp32", mem_len=20, clamp_len=9, same_length=True)
+    shape = small_geometry("fp32", mem_len=20, clamp_len=9, same_length=True)
     operands = random_operands(shape, length, [length] * 2, [60, 60])
     got, expected = baselines(shape, operands)[name](), expected_outputs(shape, operands)[0]
     torch.testing.assert_close(got.double(), expected, rtol=0, atol=1e-5)

@@ -11,9 +11,13 @@ trt = pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX is not installed"
 
 import torch
 
-from benchmarks.kernel_cases import random_operands
-from tests.plugin.cases import geometry, poisoned
-from tests.plugin.interpreter import assert_matches_formula, interpreted
+from benchmarks.kernel_cases import (
+    assert_matches_formula,
+    poisoned,
+    random_operands,
+    small_geometry,
+)
+from tests.plugin.interpreter import interpreted
 from tests.plugin.stand_in_driver import stand_in
 from txl_export.plugin import binary, python_form
 from txl_export.plugin.compiler import source_of
@@ -21,7 +25,7 @@ from txl_export.plugin.geometry import ALIASES, INPUTS, OUTPUTS
 from txl_export.plugin.launcher import Launcher
 from txl_export.plugin.schedule import constants_of
 
-SHAPE = geometry(max_length=40, d_head=64, mem_len=150, clamp_len=60, same_length=True)
+SHAPE = small_geometry(max_length=40, d_head=64, mem_len=150, clamp_len=60, same_length=True)
 STREAM = 77
 TYPES = {"lengths": torch.int64, "seen": torch.int64, "partials": torch.float32}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from txl_export.bundle.engine import Engine
 from txl_export.errors import UnavailableError
 from txl_export.plugin import cuda, python_form
 from txl_export.plugin.geometry import OLDEST_SM
-from txl_export.plugin.library import TITLES, load_library, message_log
+from txl_export.plugin.library import RTX, TITLES, load_library, message_log
 
 _REBUILD = "build it again on this machine: txl-export build BUNDLE -o DIR"
 
@@ -35,6 +36,7 @@ class LoadedEngine:
             )
         self.stream, self.lock = cuda.Stream(), threading.Lock()
         self._scratch = cuda.DeviceBuffer(self._plan.device_memory_size_v2)
+        self._our_scratch = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._shared: dict[int, Any] = {}
 
     def shared_context(self, length: int) -> Any:
@@ -46,17 +48,9 @@ class LoadedEngine:
 
     def new_context(self, length: int, *, steady: bool) -> Any:
         """A steady context keeps one shape, as a CUDA graph that is captured from it requires."""
-        trt = self._trt
-        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if steady and hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
-            # TensorRT-RTX would specialize in the background, after the graph took generic kernels.
-            settings = self._plan.create_runtime_config()
-            settings.set_execution_context_allocation_strategy(strategy)
-            eagerly = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            settings.dynamic_shapes_kernel_specialization_strategy = eagerly
-            context = self._plan.create_execution_context(settings)
-        else:
-            context = self._plan.create_execution_context(strategy)
+        specializes = steady and self.engine.manifest.library == RTX
+        settings = self._steady_settings if specializes else self._our_scratch
+        context = self._plan.create_execution_context(settings)
         self._check(context is not None, "create an execution context")
         if profile := self._profile_for(length):
             context.set_optimization_profile_async(profile, self.stream.handle)
@@ -72,6 +66,18 @@ class LoadedEngine:
 
     def enqueue(self, context: Any) -> None:
         self._check(context.execute_async_v3(self.stream.handle), "run the step")
+
+    @functools.cached_property
+    def _steady_settings(self) -> Any:
+        """TensorRT-RTX would specialize in the background, after the graph took generic kernels."""
+        settings = self._plan.create_runtime_config()
+        settings.set_execution_context_allocation_strategy(self._our_scratch)
+        eagerly = self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        settings.dynamic_shapes_kernel_specialization_strategy = eagerly
+        # Shared, so that each new batch of streams doesn't compile the same kernels again.
+        self._kernel_cache = settings.create_runtime_cache()
+        self._check(settings.set_runtime_cache(self._kernel_cache), "make a kernel cache")
+        return settings
 
     def _profile_for(self, length: int) -> int:
         """Profiles go from the general to the specific, and the last that fits is the best."""

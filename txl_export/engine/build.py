@@ -145,8 +145,8 @@ def _timing_cache(target: Target, given: Path | None) -> Path | None:
         path = given
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-    if os.access(path.parent, os.W_OK):
+    if os.access(path.parent, os.W_OK) and not path.is_dir():
         return path
     if given:
-        raise InputError(f"can't write {given}; choose a place that you can write to")
+        raise InputError(f"can't write the timing cache {given}; name a file that you can write to")
     return None  # a read-only home only makes the next build slower

@@ -48,12 +48,10 @@ def run_build(job: BuildJob, progress: StageProgress) -> None:
         trt, network, contract.config.n_layers * (job.attention == "plugin")
     )
 
-    config = create_config(builder, network)
-    config.clear_flag(trt.BuilderFlag.TF32)  # fp32 means fp32
     cache = str(job.timing_cache) if job.timing_cache else None
     try:
         plan = engine_bytes_from_network(
-            (builder, network, parser), config, save_timing_cache=cache
+            (builder, network, parser), create_config, save_timing_cache=cache
         )
     except PolygraphyException as error:
         raise UnavailableError(
@@ -159,6 +157,7 @@ def _configuration(trt: Any, job: BuildJob, shapes: list[Shapes], progress: Stag
 
     def configure(builder: Any, network: Any) -> Any:
         config = create(builder, network)
+        config.clear_flag(trt.BuilderFlag.TF32)  # fp32 means fp32
         # Polygraphy's own option would turn off the preview features that are on by default.
         config.set_preview_feature(
             trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, job.attention == "plugin"
@@ -191,7 +190,7 @@ def _monitor(trt: Any, progress: StageProgress) -> Any:
             progress(phase, 0, steps)
 
         def step_complete(self, phase: str, step: int) -> bool:
-            progress(phase, step + 1, self._steps[phase])
+            progress(phase, step + 1, self._steps.get(phase, step + 1))
             return True
 
         def phase_finish(self, phase: str) -> None:

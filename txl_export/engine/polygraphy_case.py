@@ -54,6 +54,11 @@ def save_case(
     folder, contract = Path(folder), bundle.contract
     if contract.memory_dtype == "bfloat16":
         raise InputError("Polygraphy's files can't hold NumPy bf16 memories; reproduce it in fp16")
+    if len(failure.memories[0].tensors) != len(contract.memory_names):
+        raise InputError(
+            "eager's memories don't fit this bundle's graph, so Polygraphy can't run its step; "
+            "drop --save-failure, or choose another backend"
+        )
     built = engine if engine is None or isinstance(engine, Engine) else Engine(engine)
     feeds, expected = _unpadded_steps(bundle, failure)
     if built and any(spec.name == TARGETS for spec in built.inputs):
