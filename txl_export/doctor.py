@@ -78,6 +78,10 @@ def diagnose() -> Diagnosis:
     def has_gpu() -> Gap | None:
         return no_gpu
 
+    def has_driver() -> Gap | None:
+        """PyTorch and ONNX Runtime reach the GPU without cuda-bindings."""
+        return None if no_gpu and "cuda-bindings" in no_gpu.remedy else no_gpu
+
     def one_runtime() -> Gap | None:
         if not (packages["onnxruntime"] and packages["onnxruntime-gpu"]):
             return None
@@ -96,7 +100,7 @@ def diagnose() -> Diagnosis:
         _modules("onnx onnx-ir", "onnx_ir"),
     ]
     on_cpu = [_modules("onnxruntime", "onnxruntime"), one_runtime]
-    on_cuda = [has_gpu, *on_cpu, _provider("CUDA", "pip install 'onnxruntime-gpu[cuda,cudnn]'")]
+    on_cuda = [has_driver, *on_cpu, _provider("CUDA", "pip install 'onnxruntime-gpu[cuda,cudnn]'")]
     torch_cuda = _probe(
         "import torch; assert torch.cuda.is_available(), 'this PyTorch has no working CUDA'",
         "pip install --force-reinstall torch",
@@ -119,14 +123,14 @@ def diagnose() -> Diagnosis:
             *on_cuda,
             _provider("Tensorrt", "pip install 'tensorrt<11'"),
         ],
-        "backend eager-cuda": [has_gpu, _modules("torch", "torch"), torch_cuda],
+        "backend eager-cuda": [has_driver, _modules("torch", "torch"), torch_cuda],
     }
     system = {
         "txl-export": VERSION,
         "python": platform.python_version(),
         "platform": platform.platform(),
     }
-    described = gpu and {"name": gpu.name, "sm": gpu.sm, "driver_cuda": gpu.cuda_version}
+    described = {"name": gpu.name, "sm": gpu.sm, "driver_cuda": gpu.cuda_version} if gpu else None
     return Diagnosis(system, described, packages, _run(checks))
 
 

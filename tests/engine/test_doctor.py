@@ -65,8 +65,9 @@ def test_a_driver_without_its_bindings_is_not_called_a_missing_gpu(gaps, monkeyp
     gaps()
     monkeypatch.setattr(doctor, "require_gpu", no_bindings)
     monkeypatch.setattr(doctor.shutil, "which", lambda program: program)
-    remedies = {capability.name: capability.remedy for capability in diagnose().capabilities}
+    remedies = {c.name: c.remedy for c in diagnose().capabilities if not c.works}
     assert remedies["backend tensorrt"] == "pip install cuda-bindings"
+    assert not {"backend eager-cuda", "backend onnxruntime-cuda"} & set(remedies)
 
 
 @pytest.mark.parametrize(

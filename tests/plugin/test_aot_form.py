@@ -22,11 +22,12 @@ SHAPE = small_geometry(
 # The lean runtime has TensorRT's own `plugin` package and a registry that works without a GPU. It
 # has no builder, so plain numbers stand in for the builder's symbolic sizes.
 _ON_THE_LEAN_RUNTIME = """
-import importlib, json, sys
+import json, sys
 from types import SimpleNamespace
 import tensorrt_lean as trt
 sys.modules["tensorrt"] = trt
-sys.modules["tensorrt_lean.plugin"] = trtp = importlib.import_module("tensorrt_lean_bindings.plugin")
+trt.TensorFormat = trt.ITensor = object  # only named in annotations
+import tensorrt_lean.plugin as trtp
 from txl_export.plugin import aot_form
 
 aot_form.register(trt)

@@ -180,7 +180,7 @@ def _rtx_chips(trt: Any, target: Target) -> dict[str, Any]:
 
 
 def _monitor(trt: Any, progress: StageProgress) -> Any:
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc,name-defined]
+    class Monitor(trt.IProgressMonitor):
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
             self._steps: dict[str, int] = {}

@@ -19,7 +19,8 @@ from txl_export.errors import TxlError, UnavailableError
 from txl_export.plugin.library import RTX
 from txl_export.progress import StageProgress
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; from txl_export.engine.child import serve; serve()"

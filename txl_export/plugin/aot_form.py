@@ -4,6 +4,7 @@ TensorRT launches the kernel itself: once for each layer, with no workspace, so 
 """
 
 # `tensorrt.plugin` reads the annotations below at run time, so they must not be postponed.
+# mypy: disable-error-code="valid-type, attr-defined"
 
 import functools
 import importlib

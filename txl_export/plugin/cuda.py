@@ -72,7 +72,7 @@ class Gpu:
             bindings.cuCtxSetCurrent(self._context)
             getattr(bindings, function)(handle)
 
-        weakref.finalize(owner, release).atexit = False  # type: ignore[misc]
+        weakref.finalize(owner, release).atexit = False
 
 
 @functools.cache
@@ -98,7 +98,7 @@ def pinned_bytes(n_bytes: int) -> NDArray[np.uint8]:
     pointer = int(call("cuMemAllocHost", n_bytes))
     memory = (ctypes.c_uint8 * n_bytes).from_address(pointer)
     require_gpu().release_with(memory, "cuMemFreeHost", pointer)
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 class Stream:

@@ -37,7 +37,7 @@ def release_of(version: str) -> tuple[int, ...]:
 def message_log(trt: Any) -> Any:
     """A logger that prints nothing. Its `errors` and `warnings` list the latest of each."""
 
-    class Log(trt.ILogger):  # type: ignore[misc,name-defined]
+    class Log(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: deque[str] = deque(maxlen=_MESSAGES_KEPT)

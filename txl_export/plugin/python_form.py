@@ -36,10 +36,10 @@ def register(trt: Any) -> Any:
 
     class Plugin(
         trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime
-    ):  # type: ignore[misc,name-defined]
+    ):
         def __init__(self, geometry: Geometry, kernels: bytes) -> None:
             for base in Plugin.__bases__:
-                base.__init__(self)  # type: ignore[misc]
+                base.__init__(self)
             self.plugin_namespace, self.plugin_name, self.plugin_version = NAMESPACE, NAME, VERSION
             self.num_outputs = len(OUTPUTS)
             self.geometry, self.kernels = geometry, kernels
@@ -97,7 +97,7 @@ def register(trt: Any) -> Any:
             query = input_descs[0].dims
             self._launcher.enqueue(pointers, query[0], query[1], workspace, stream)
 
-    class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc,name-defined]
+    class Creator(trt.IPluginCreatorV3One):
         def __init__(self) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.plugin_namespace, self.name, self.plugin_version = NAMESPACE, NAME, VERSION
