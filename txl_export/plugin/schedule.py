@@ -34,7 +34,7 @@ class Launch:
 
 
 def tiles_of(geometry: Geometry, variant: Variant) -> Tiles:
-    """The largest tiles that spill no register and fit the shared memory of every chip."""
+    """The largest tiles that fit every chip's shared memory and, in half precision, its registers."""
     row_bytes = geometry.padded_head * geometry.element_bytes
     vectorized = geometry.d_head * geometry.element_bytes % 16 == 0
     if geometry.dtype == "float32" or row_bytes > 256:
