@@ -106,7 +106,7 @@ def test_a_runtime_that_runs_out_of_memory_ends_with_a_remedy(backend):
     flags = "--ids", "ids.npy", "--streams", 400, "--segment-len", 512, "--backend", backend
     outcome = in_child(command("score", "b", *flags), memory_cap(512 * MIB))
     assert (outcome.status, outcome.stdout, "Traceback" in outcome.stderr) == (2, "", False)
-    assert outcome.stderr.splitlines()[-1].startswith("Error: this needs more memory than is free")
+    assert outcome.stderr.startswith("Error: this needs more memory than is free")
 
 
 @needs_linux

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
 
 _SMALLEST_GROWTH = 64
 _STEPS_BEFORE_SHRINKING = 8
+_WORTH_WAKING_THREADS = 2**18  # weights in a cluster
 
 
 class OrtBackend(Backend):
@@ -55,10 +56,11 @@ class OrtBackend(Backend):
     def cluster(self, index: int, hidden: Floats) -> Floats:
         with self._opening:
             if index not in self._clusters:
-                self._clusters[index] = open_session(
-                    self._bundle.path(files.cluster(index)), self._threads
-                )
-        return self._clusters[index].run(None, {"hidden": hidden})[0]
+                config, graph = self.contract.config, self._bundle.path(files.cluster(index))
+                weights = len(config.clusters[index]) * config.width_of(index)
+                threads = self._threads if weights > _WORTH_WAKING_THREADS else 1
+                self._clusters[index] = open_session(graph, threads)
+        return self._clusters[index].run(["log_probs"], {"hidden": hidden})[0]
 
 
 class _OrtState(State):
@@ -67,7 +69,7 @@ class _OrtState(State):
         self._backend = backend
         self._output = self.contract.output if backend.whole else "hidden"
         self._counts = self.seen[:, None].copy()
-        self._oversized_steps = 0
+        self._lengths, self._new_counts = np.empty_like(self._counts), np.empty_like(self._counts)
         self._bind(memories, self._capacity_for(self.contract.config.segment_len)[1])
 
     def memory(self, row: int) -> Memory:
@@ -75,22 +77,16 @@ class _OrtState(State):
 
     def _step(self, segment: NDArray[Any], lengths: Ints, targets: Ints | None) -> Prediction:
         self._fit(segment.shape[1])
-        config, binding = self.contract.config, self._binding
-        dense = self._output == "log_probs"
-        output = np.empty(
-            (*segment.shape[:2], config.vocab_size if dense else config.d_model), np.float32
-        )
-        counts = np.empty_like(self._counts)
-        for name, array in (
-            (self.contract.input, segment),
-            (LENGTHS, lengths[:, None]),
-            (SEEN, self._counts),
-        ):
-            binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        for name, array in (self._output, output), (NEW + SEEN, counts):
-            binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        self._backend.session.run_with_iobinding(binding)
-        self._counts = counts
+        if self._segment.shape != segment.shape:
+            self._segment = np.empty_like(segment)
+            _bind_array(self._binding.bind_input, self.contract.input, self._segment)
+        self._segment[:], self._lengths[:, 0] = segment, lengths
+        config, dense = self.contract.config, self._output == "log_probs"
+        width = config.vocab_size if dense else config.d_model
+        output = np.empty((*segment.shape[:2], width), np.float32)
+        _bind_array(self._binding.bind_output, self._output, output)
+        self._backend.session.run_with_iobinding(self._binding)
+        self._counts[:] = self._new_counts
         if dense:
             return DensePrediction(output, lengths, targets)
         return HiddenPrediction(self.contract, output, lengths, targets, self._backend.cluster)
@@ -104,7 +100,7 @@ class _OrtState(State):
         if self._backend.whole:
             return contract.capacity, contract.capacity
         most = contract.capacity_for(length)
-        needed = min(contract.remembered(int(self.seen.max())) + length + 1, most)
+        needed = min(contract.remembered(max(self.seen.tolist())) + length + 1, most)
         return needed, min(needed + max(_SMALLEST_GROWTH, needed // 4), most)
 
     def _fit(self, length: int) -> None:
@@ -123,4 +119,13 @@ class _OrtState(State):
             value = wrap.ortvalue_from_numpy_with_onnx_type(ring, onnx_type)
             binding.bind_ortvalue_input(name, value)
             binding.bind_ortvalue_output(NEW + name, value)
+        _bind_array(binding.bind_input, LENGTHS, self._lengths)
+        _bind_array(binding.bind_input, SEEN, self._counts)
+        _bind_array(binding.bind_output, NEW + SEEN, self._new_counts)
         self._rings, self._binding, self._oversized_steps = rings, binding, 0
+        self._segment: NDArray[Any] = np.empty(0)  # bound when its shape is known
+
+
+def _bind_array(bind: Callable[..., None], name: str, array: NDArray[Any]) -> None:
+    """The runtime uses the array where it lies, so the caller must keep it alive."""
+    bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)

@@ -8,14 +8,14 @@ from txl_export.errors import UnavailableError
 from txl_export.optional import require
 
 CPU = "CPUExecutionProvider"
-_ERRORS_ONLY = 3
+_FATAL_ONLY = 4  # its errors reach us as exceptions too
 
 
 def runtime() -> Any:
     # It has to be set before the library starts. A user's own setting wins.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     onnxruntime = require("onnxruntime", "running a bundle")
-    onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     return onnxruntime
 
 
@@ -29,7 +29,7 @@ def open_session(graph: Path, threads: int, providers: list[Any] | None = None) 
         )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = _ERRORS_ONLY
+    options.log_severity_level = _FATAL_ONLY
     # The body and each cluster have their own threads, which must not spin while another runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

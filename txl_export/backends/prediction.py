@@ -100,16 +100,12 @@ class HiddenPrediction(Prediction):
     def nll(self) -> Floats:
         if self._targets is None:
             raise InputError("this step had no targets; give `targets` to `step` to get losses")
-        valid = np.arange(self._targets.shape[1]) < self._lengths[:, None]
-        hidden, targets = self._hidden[valid], self._targets[valid]
-        shortlist = len(self._clusters[0])
-        cluster_of = np.searchsorted([ids.stop for ids in self._clusters], targets, side="right")
-        log_probs = self._pick(0, hidden, np.where(cluster_of, shortlist + cluster_of - 1, targets))
-        for index, ids in enumerate(self._clusters[1:], start=1):
-            here = cluster_of == index
-            log_probs[here] += self._pick(index, hidden[here], targets[here] - ids.start)
-        losses = np.zeros(valid.shape, np.float32)
-        losses[valid] = -log_probs
+        shape = self._targets.shape
+        if min(self._lengths.tolist()) == shape[1]:  # no padding, so nothing to select
+            rows = self._hidden.reshape(self._targets.size, -1)
+            return self._losses(rows, self._targets.ravel()).reshape(shape)
+        valid, losses = np.arange(shape[1]) < self._lengths[:, None], np.zeros(shape, np.float32)
+        losses[valid] = self._losses(self._hidden[valid], self._targets[valid])
         return losses
 
     def log_probs(self, row: int, positions: slice) -> Floats:
@@ -129,6 +125,18 @@ class HiddenPrediction(Prediction):
         return functools.cache(
             functools.partial(distribution_after, last, self._clusters, self._cluster)
         )
+
+    def _losses(self, hidden: Floats, targets: Ints) -> Floats:
+        shortlist, *tails = self._clusters
+        if not tails:
+            return -self._pick(0, hidden, targets)
+        cluster_of = np.searchsorted([ids.stop for ids in self._clusters], targets, side="right")
+        columns = np.where(cluster_of, len(shortlist) + cluster_of - 1, targets)
+        log_probs = self._pick(0, hidden, columns)
+        for index, ids in enumerate(tails, start=1):
+            here = cluster_of == index
+            log_probs[here] += self._pick(index, hidden[here], targets[here] - ids.start)
+        return -log_probs
 
     def _pick(self, cluster: int, hidden: Floats, columns: Ints) -> Floats:
         picked = np.empty(len(hidden), np.float32)

@@ -87,7 +87,7 @@ def generate(
     elif prompts:
         tokenizer = opened.require_tokenizer()
         text = [prompt or ""] if prompt_file is None else read_text(prompt_file, tokenizer)
-        unknown = _feed_text(stream, text, tokenizer.encoder(raw=stream._raw))
+        unknown = _feed_text(stream, text, tokenizer.encoder(raw=stream.raw))
     stream.next_token()
     prompt_tokens = stream.tokens_seen
     note_unknown(unknown)

@@ -48,25 +48,22 @@ class Sampler:
 
         A refusal replaces the bound with the true mass. At temperature 1 the bound is the mass.
         """
-        masses = {0: self._log_mass(distribution.cluster(0))}
+        known = {0: self._weigh(distribution.cluster(0))}
         bounds = {
             i: total / self._temperature
             + max(0.0, 1 - 1 / self._temperature) * math.log(len(distribution.clusters[i]))
             for i, total in distribution.totals.items()
         }
         while True:
-            weights = np.array(
-                [masses[i] if i in masses else bounds[i] for i in range(len(bounds) + 1)]
+            masses = np.array(
+                [known[0][0], *(known[i][0] if i in known else bounds[i] for i in bounds)]
             )
-            index = self._draw(np.exp(weights - weights.max()))
-            log_probs = distribution.cluster(index)
-            if index not in masses:
-                masses[index] = self._log_mass(log_probs)
-                if self._random.random() > math.exp(min(0.0, masses[index] - bounds[index])):
+            index = self._draw(np.exp(masses - masses.max())) if bounds else 0
+            if index not in known:
+                known[index] = self._weigh(distribution.cluster(index))
+                if self._random.random() > math.exp(min(0.0, known[index][0] - bounds[index])):
                     continue
-            return distribution.clusters[index][
-                self._draw(np.exp(self._tempered(log_probs - log_probs.max())))
-            ]
+            return distribution.clusters[index][self._draw(known[index][1])]
 
     def _candidates(self, distribution: Distribution) -> tuple[NDArray[np.int64], Doubles]:
         """The likeliest ids, best first. A tail is skipped if its total is below all of them."""
@@ -99,9 +96,11 @@ class Sampler:
     def _tempered(self, log_probs: NDArray[np.floating]) -> Doubles:
         return log_probs.astype(np.float64) / self._temperature
 
-    def _log_mass(self, log_probs: NDArray[np.float32]) -> float:
+    def _weigh(self, log_probs: NDArray[np.float32]) -> tuple[float, Doubles]:
+        """The log of a cluster's tempered mass, and weights in proportion to its tokens' shares."""
         peak = float(log_probs.max())
-        return peak / self._temperature + math.log(np.exp(self._tempered(log_probs - peak)).sum())
+        weights = np.exp(self._tempered(log_probs - peak))
+        return peak / self._temperature + math.log(weights.sum()), weights
 
     def _draw(self, weights: Doubles) -> int:
         sums = weights.cumsum()

@@ -73,6 +73,11 @@ class Stream:
     def tokens_seen(self) -> int:
         return self._cursor.seen
 
+    @property
+    def raw(self) -> bool | None:
+        """Whether its text still needs splitting into words; None leaves that to the tokenizer."""
+        return self._raw
+
     def feed(self, piece: Piece, *, flush: bool = False) -> None:
         """Read a piece of any size, computing no distribution."""
         step_streams([self], [piece], "nothing", flush)
