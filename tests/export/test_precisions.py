@@ -80,7 +80,7 @@ def test_bf16_says_what_a_cpu_can_do_with_it():
 
 def test_no_pair_of_int8_products_can_saturate_16_bits():
     graph, tensors = tensors_of(demo_bundle("int8"), "body.onnx")
-    matrices = [tensors[node.input[1]] for node in graph.node if node.op_type == "MatMulInteger"]
+    matrices = [tensors[n.input[1]] for n in graph.node if n.op_type == "MatMulIntegerToFloat"]
     assert len(matrices) == 4 * 4
     assert 2 * 255 * max(np.abs(matrix.astype(int)).max() for matrix in matrices) < 2**15
 

@@ -27,7 +27,7 @@ _DEVICE = "cuda"
 
 
 class OrtGpuBackend(Backend):
-    """Runs body.onnx, and then only those clusters of the vocabulary that are needed."""
+    """Runs body_gpu.onnx, and then only those clusters of the vocabulary that are needed."""
 
     def __init__(self, bundle: Bundle, threads: int, *, tensorrt: bool) -> None:
         self.contract, self._bundle, self._threads = bundle.contract, bundle, threads
@@ -44,7 +44,7 @@ class OrtGpuBackend(Backend):
             half = self.contract.precision == "fp16"
             options = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
             providers.insert(0, ("TensorrtExecutionProvider", options))
-        self.session = self._open(files.BODY, providers)
+        self.session = self._open(files.GPU_BODY, providers)
         # The CUDA provider's ScatterND works in place. TensorRT promises no such thing.
         self.in_place = not tensorrt
         self.device = gpu.name if (gpu := find_gpu()) else "CUDA device 0"

@@ -3,6 +3,7 @@
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 BODY = "body.onnx"
+GPU_BODY = "body_gpu.onnx"
 WEIGHTS = "weights.bin"
 VOCABULARY = "vocab.json"
 RECORDING = "reference.npz"

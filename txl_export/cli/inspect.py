@@ -58,6 +58,8 @@ def _shown(name: str, value: Any) -> Any:
     if isinstance(value, dict):
         return ", ".join(f"{key} {item}" for key, item in value.items())
     if isinstance(value, list | tuple):
+        if any(isinstance(item, dict) for item in value):
+            return "; ".join(_shown(name, item) for item in value)
         return ", ".join(map(str, value)) or "none"
     return f"{value:,}" if type(value) is int else value
 

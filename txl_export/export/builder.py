@@ -69,13 +69,20 @@ class GraphBuilder:
             node.op_type, *inputs, **{name: a.value for name, a in node.attributes.items()}
         )
 
-    def op(self, op_type: str, *operands: Operand | None, **attributes: Any) -> ir.Value:
+    def op(
+        self, op_type: str, *operands: Operand | None, domain: str = "", **attributes: Any
+    ) -> ir.Value:
         inputs = tuple(None if operand is None else self.value(operand) for operand in operands)
         key = (op_type, inputs, repr(sorted(attributes.items())))
         if key not in self._made:
             name = f"{self._scope}{op_type}_{len(self._graph)}"
             node = ir.node(
-                op_type, inputs, attributes, name=name, num_outputs=attributes.get("num_outputs", 1)
+                op_type,
+                inputs,
+                attributes,
+                domain=domain,
+                name=name,
+                num_outputs=attributes.get("num_outputs", 1),
             )
             for index, output in enumerate(node.outputs):
                 output.name = f"{name}:{index}"

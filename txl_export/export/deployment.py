@@ -99,7 +99,7 @@ def layer(
             for name in ("key", "value")
         )
         named = {"query": projected, "new_memory_0": states}
-    named["attended"] = attend(named["query"], keys, values, w["positions"], at.columns)
+    named |= attend(named["query"], keys, values, w["positions"], at.columns)
 
     x = x + (named["attended"].reshape(-1, config.d_attention) @ w["output"]).float()
     x = x + w["output_bias"] if config.pre_norm else norm(x, "attention_norm")
@@ -112,8 +112,8 @@ def layer(
 
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, columns: Tensor
-) -> Tensor:
-    """Relative attention over a ring, [batch, length, heads, d_head]."""
+) -> Tensors:
+    """Relative attention over a ring. The query and the result are [batch, length, heads, d_head]."""
     query = query.transpose(1, 2)
     # A 1 after each query picks up the table's bias row, which also holds the mask. That saves
     # two passes over the scores.
@@ -123,7 +123,8 @@ def attend(
         dtype=query.dtype, shape=columns.shape, version=OPSET,
     )  # fmt: skip
     weights = (query @ keys.mT + by_slot).float().softmax(dim=-1)
-    return (weights.to(values.dtype) @ values).transpose(1, 2)
+    attended = (weights.to(values.dtype) @ values).transpose(1, 2)
+    return {"position_scores": by_slot, "attended": attended}
 
 
 def cluster(index: int, hidden: Tensor, w: Tensors) -> Tensor:

@@ -42,6 +42,11 @@ def write_graphs(model: TransformerXL, contract: Contract, folder: Path) -> None
     _add_model(body, replace(contract, output="hidden"), stored, any_capacity=True)
     save(body, files.BODY)
 
+    if contract.precision in ("fp32", "fp16"):  # ONNX Runtime's GPU providers take only these
+        gpu_body = PortableBuilder(template, opset)
+        _add_model(gpu_body, replace(contract, output="hidden"), stored, any_capacity=False)
+        save(gpu_body, files.GPU_BODY)
+
     config = contract.config
     for i, ids in enumerate(config.clusters if contract.output == "log_probs" else []):
         cluster = CpuBuilder(template, opset)
@@ -89,9 +94,8 @@ def _add_model(
         scope, names = files.layer_scope(index), contract.memory_names_of(index)
         memory = {f"memory_{i}": inputs[name] for i, name in enumerate(names)}
         operands = {**shared, **weights, **memory, "out_embedded": x}
-        # Attention's inputs and output get fixed names, by which the plugin's fusion finds them.
-        for name in ("query", "key", "value", "attended") if contract.memory == "kv" else ():
-            builder.part(name, operands, scope).name = f"{scope}attention/{name}"
+        if contract.memory == "kv":
+            operands["out_attended"] = _add_attention(builder, contract, operands, scope)
         for i, name in enumerate(names):
             outputs[NEW + name] = builder.part(f"new_memory_{i}", operands, scope)
         x = builder.part("layer_output", operands, scope)
@@ -100,3 +104,18 @@ def _add_model(
     )
     for spec in contract.outputs:
         builder.output(outputs[spec.name], declared(spec))
+
+
+def _add_attention(
+    builder: GraphBuilder, contract: Contract, operands: dict[str, Operand], scope: str
+) -> ir.Value:
+    def part(name: str) -> ir.Value:
+        return builder.part(name, operands, scope)
+
+    if isinstance(builder, CpuBuilder) and contract.memory_dtype == "float32":
+        query, keys, values = part("query"), part("new_memory_0"), part("new_memory_1")
+        return builder.attend(query, keys, values, part("position_scores"), contract.config.n_heads)
+    # The plugin's fusion finds attention's inputs and output by these names.
+    for name in ("query", "key", "value", "attended"):
+        part(name).name = f"{scope}attention/{name}"
+    return part("attended")

@@ -4,6 +4,7 @@ Both read the same stored weights.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from txl_export.export.builder import GraphBuilder, Operand
 from txl_export.export.quantization import INT4_BLOCK
 from txl_export.export.weights import Weight
 
+_ORT_DOMAIN = "com.microsoft"
 _FLOAT, _BFLOAT16 = int(ir.DataType.FLOAT), int(ir.DataType.BFLOAT16)
 _MOVES_DATA = {"Cast", "Concat", "Gather", "Reshape", "ScatterND", "Shape", "Split", "Transpose"}
 
@@ -60,7 +62,7 @@ class PortableBuilder(GraphBuilder):
 
 
 class CpuBuilder(PortableBuilder):
-    """Integer products for int8, and fp32 arithmetic on bf16 values, for which CPUs lack kernels."""
+    """Integer products, fused attention, and fp32 arithmetic on bf16 values, which has no kernels."""
 
     def translate(self, node: ir.Node, inputs: Sequence[Operand | None]) -> ir.Value:
         if node.outputs[0].dtype != ir.DataType.BFLOAT16 or node.op_type in _MOVES_DATA:
@@ -85,18 +87,28 @@ class CpuBuilder(PortableBuilder):
         # which would make a stream depend on its neighbours and on its own later tokens.
         signed = (source := rows.producer()) is None or source.op_type != "Relu"
         levels, zero = (127, 128) if signed else (255, 0)
-        peak = self.op(
-            "ReduceMax", self.op("Abs", rows) if signed else rows, self.constant([-1], np.int64)
-        )
-        step = self.op(
-            "Max",
-            self.op("Div", peak, self.constant(levels, np.float32)),
-            self.constant(1e-20, np.float32),
-        )
+        last_axis, unit = self.constant([-1], np.int64), self.constant(1 / levels, np.float32)
+        peak = self.op("ReduceMax", self.op("Abs", rows) if signed else rows, last_axis)
         zero_point = self.constant(zero, np.uint8)
-        integers = self.op(
-            "QuantizeLinear", self.op("Div", rows, step), self.constant(1, np.float32), zero_point
-        )
+        # A row of zeros gets arbitrary integers here, and its peak of 0 then cancels them.
+        integers = self.op("QuantizeLinear", self.op("Div", rows, peak), unit, zero_point)
         matrix = self.op("Transpose", weight, perm=[1, 0]) if transposed else weight
-        sums = self.op("Cast", self.op("MatMulInteger", integers, matrix, zero_point), to=_FLOAT)
-        return self.op("Mul", self.op("Mul", sums, self.scales(weight)), step)
+        scales = self.op("Mul", self.scales(weight), unit)
+        return self._ort_op("MatMulIntegerToFloat", integers, matrix, peak, scales, zero_point)
+
+    def attend(
+        self,
+        query: ir.Value,
+        keys: ir.Value,
+        values: ir.Value,
+        position_scores: ir.Value,
+        heads: int,
+    ) -> ir.Value:
+        """fp32 attention as one node, which reads the rings where they lie."""
+        query = self.op("Reshape", query, self.constant([0, 0, -1], np.int64))
+        operands = query, keys, values, None, None, position_scores
+        return self._ort_op("MultiHeadAttention", *operands, num_heads=heads, scale=1.0)
+
+    def _ort_op(self, op_type: str, *operands: Operand | None, **attributes: Any) -> ir.Value:
+        self._graph.opset_imports[_ORT_DOMAIN] = 1
+        return self.op(op_type, *operands, domain=_ORT_DOMAIN, **attributes)
