@@ -24,10 +24,11 @@ def publish(
     click.echo(text)
     if write:
         page = DOCS / "benchmarks.md"
-        pattern = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
-        updated, found = re.subn(pattern, lambda _: f"{text}\n", page.read_text(), flags=re.DOTALL)
+        start, end = f"<!-- {name} -->\n", "<!-- end -->"
+        place = re.compile(f"{start}.*?{end}", re.DOTALL)
+        updated, found = place.subn(lambda _: f"{start}{text}\n{end}", page.read_text())
         if found != 1:
-            raise click.ClickException(f"{page} has no place marked <!-- {name} -->; add one")
+            raise click.ClickException(f"{page} has no place marked {start.strip()}; add one")
         page.write_text(updated)
 
 

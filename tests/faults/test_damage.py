@@ -19,7 +19,7 @@ from txl_export.errors import InputError
 from txl_export.streams import load
 
 RUN_BY_SCORE = ["manifest.json", "body.onnx", "cluster_0.onnx", "weights.bin", "vocab.json"]
-FILES = [*RUN_BY_SCORE, "model.onnx", "reference.npz"]
+FILES = [*RUN_BY_SCORE, "model.onnx", "body_gpu.onnx", "reference.npz"]
 
 
 def change_a_digit(path):
