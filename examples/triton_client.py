@@ -60,7 +60,7 @@ class RemoteStream:
 
 
 def _tensor(name: str, value: Any, dtype: type) -> InferInput:
-    array = np.array(value, dtype).reshape(1, -1)
+    array: np.ndarray = np.array(value, dtype).reshape(1, -1)
     tensor = InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
     return tensor.set_data_from_numpy(array)
 

@@ -7,15 +7,17 @@ from txl_export.errors import CheckError, InputError, TxlError, UnavailableError
 from txl_export.version import VERSION
 
 if TYPE_CHECKING:
+    from txl_export.backends import Backend, Distribution, Prediction, State
     from txl_export.bench import BenchReport, run_benchmark
     from txl_export.bundle import Bundle, Memory
     from txl_export.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
     from txl_export.config import ModelConfig
     from txl_export.doctor import diagnose
-    from txl_export.engine import build_engine
+    from txl_export.engine import BuildProfile, BuildResult, build_engine
     from txl_export.export import ExportResult, export_bundle
     from txl_export.inspection import inspect_path
     from txl_export.parity import ParityReport, check_parity
+    from txl_export.plots import plot_bench, plot_parity
     from txl_export.reference import TransformerXL
     from txl_export.serving.repository import package_repository
     from txl_export.streams import Model, Sampler, Score, Stream, load
@@ -23,25 +25,28 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 _MODULES = {
+    "backends": ("Backend", "Distribution", "Prediction", "State"),
     "bench": ("BenchReport", "run_benchmark"),
     "bundle": ("Bundle", "Memory"),
     "checkpoints": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
     "config": ("ModelConfig",),
     "doctor": ("diagnose",),
-    "engine": ("build_engine",),
+    "engine": ("BuildProfile", "BuildResult", "build_engine"),
     "export": ("ExportResult", "export_bundle"),
     "inspection": ("inspect_path",),
     "parity": ("ParityReport", "check_parity"),
+    "plots": ("plot_bench", "plot_parity"),
     "reference": ("TransformerXL",),
     "serving.repository": ("package_repository",),
     "streams": ("Model", "Sampler", "Score", "Stream", "load"),
 }
 
 __all__ = [
-    "BenchReport", "Bundle", "CheckError", "Checkpoint", "ExportResult", "InputError", "Memory",
-    "Model", "ModelConfig", "ParityReport", "Sampler", "Score", "Stream", "TransformerXL",
-    "TxlError", "UnavailableError", "build_engine", "check_parity", "diagnose", "export_bundle",
-    "inspect_path", "load", "load_checkpoint", "package_repository", "run_benchmark",
+    "Backend", "BenchReport", "BuildProfile", "BuildResult", "Bundle", "CheckError", "Checkpoint",
+    "Distribution", "ExportResult", "InputError", "Memory", "Model", "ModelConfig", "ParityReport",
+    "Prediction", "Sampler", "Score", "State", "Stream", "TransformerXL", "TxlError",
+    "UnavailableError", "build_engine", "check_parity", "diagnose", "export_bundle", "inspect_path",
+    "load", "load_checkpoint", "package_repository", "plot_bench", "plot_parity", "run_benchmark",
     "save_checkpoint",
 ]  # fmt: skip
 

@@ -1,11 +1,12 @@
 """Pictures of parity and benchmark reports, drawn from their JSON form."""
 
+import os
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,6 +20,10 @@ _EAGER = "eager PyTorch (baseline)"
 _FEWEST_FOR_A_CURVE = 3
 
 Row = Mapping[str, Any]
+
+
+class Reportable(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 def check_destination(path: Path) -> None:
@@ -55,8 +60,10 @@ def log_axis(axis: Any, label: Callable[[float], str] = "{:g}".format) -> None:
     axis.grid(alpha=0.3)
 
 
-def plot_parity(report: Mapping[str, Any], path: Path) -> None:
-    with figure(path, 9, 4.2) as drawing:
+def plot_parity(result: Reportable | Row, path: str | os.PathLike[str]) -> None:
+    """Error against segment, for a `ParityReport` or its JSON."""
+    report = result if isinstance(result, Mapping) else result.to_dict()
+    with figure(Path(path), 9, 4.2) as drawing:
         panels = drawing.subplots(1, 2, sharey=True)
         titles = {"output": "Output", "memory": "Memory, worst layer"}
         for axes, (key, title) in zip(panels, titles.items(), strict=True):
@@ -102,8 +109,9 @@ def _draw_errors(axes: Any, report: Mapping[str, Any], key: str) -> None:
     axes.grid(axis="y", alpha=0.3)
 
 
-def plot_bench(report: Mapping[str, Any], path: Path) -> None:
+def plot_bench(result: Reportable | Row, path: str | os.PathLike[str]) -> None:
     """Curves against the setting that varies most, or bars where none varies enough."""
+    report, path = result if isinstance(result, Mapping) else result.to_dict(), Path(path)
     rows = report["results"]
     counts = {key: len({row[key] for row in rows}) for key in _SWEPT}
     swept = max(counts, key=counts.__getitem__)

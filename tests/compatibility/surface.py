@@ -14,6 +14,22 @@ import txl_export
 from txl_export.cli import cli
 
 RECORD = Path(__file__).with_name("surface.json")
+MADE_BY_USERS = {
+    "BuildProfile",
+    "Bundle",
+    "Checkpoint",
+    "Memory",
+    "Model",
+    "ModelConfig",
+    "Sampler",
+    "TransformerXL",
+}
+# Shared between the package's own modules, and left out of the docs.
+INTERNAL = {
+    "BenchReport.describe_machine", "BenchReport.shared_settings", "BenchReport.tables", "BuildProfile.shapes",
+    "Bundle.is_bundle", "Bundle.seal", "Distribution.of", "Prediction.next_token_later",
+    "Stream.prepare", "Stream.writer",
+}  # fmt: skip
 
 
 def parameters(function):
@@ -33,11 +49,10 @@ def api():
         if inspect.isfunction(value):
             yield name, list(parameters(value))
             continue
-        has_own_constructor = "__init__" in vars(value) and not issubclass(value, Exception)
-        yield name, list(parameters(value)) if has_own_constructor else []
+        yield name, list(parameters(value)) if name in MADE_BY_USERS else []
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else []
         for member in sorted({*vars(value), *(field.name for field in fields)}):
-            if not member.startswith("_"):
+            if not member.startswith("_") and f"{name}.{member}" not in INTERNAL:
                 attribute = getattr(value, member, None)
                 is_method = inspect.isroutine(attribute) and callable(attribute)
                 yield f"{name}.{member}", list(parameters(attribute)) if is_method else []

@@ -8,6 +8,7 @@ import pytest
 
 from tests.tiny import reference_nll
 from txl_export import Bundle, check_parity, export_bundle, load, load_checkpoint
+from txl_export.bundle import engine
 
 V1 = Path(__file__).with_name("v1")
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -22,6 +23,12 @@ def test_the_bundle(backend, reference):
     np.testing.assert_allclose(model.score(BEFORE + AFTER).per_token, EXPECTED["nll"], atol=1e-4)
     checkpoint = V1 / "checkpoint" if reference == "eager" else None
     assert check_parity(model.bundle, model.backend, checkpoint, reference=reference).passed
+
+
+def test_the_engines_manifest():
+    """The plan beside it is TensorRT's own format, so it isn't kept."""
+    manifest, _ = engine._read(V1 / "engine.json")
+    assert (manifest.graph_id, manifest.attention) == (Bundle(V1 / "bundle").graph_id, "native")
 
 
 def test_the_checkpoint():

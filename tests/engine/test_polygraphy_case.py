@@ -35,7 +35,7 @@ def execute(command):
 
 def test_the_command_reproduces_a_wrong_result_from_a_memory_in_use(tmp_path):
     failure = failure_of(tiny_checkpoint(same_length=False))
-    assert all(memory.seen for memory in failure.memories)
+    assert all(memory.seen for memory in failure.memories())
     ended = execute(save_case(tiny_bundle()[0], failure, tmp_path / "the case"))
     assert ended.returncode == 1
     assert "Mismatched outputs: ['log_probs']" in ended.stdout

@@ -31,12 +31,15 @@ def test_a_profile_reads_the_same_however_it_was_saved(tmp_path, encoding, newli
     assert load_profile(path).shapes(CONTRACT) == [Shapes(2, 4, 6, 8)]
 
 
+def test_a_profile_with_legacy_keys_loads_and_lists_them(tmp_path):
+    (tmp_path / "old.json").write_text('{"max_batch": 4, "max_workspace_size": 1024, "fp16": true}')
+    profile = load_profile(tmp_path / "old.json")
+    assert (profile.max_batch, profile.ignored_keys) == (4, ("fp16", "max_workspace_size"))
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{"max_batch_size": 4}', "unknown key 'max_batch_size'; use description, opt_batch"),
-        ('{"max_workspace_size": 1024}', "unknown key 'max_workspace_size'"),
-        ('{"fp16": true}', "unknown key 'fp16'"),
         ('{"opt_batch": 9}', "over max_batch of 8"),
         ('{"max_batch": "4"}', "max_batch is"),
         ('{"max_batch": null}', "max_batch is"),

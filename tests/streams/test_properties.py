@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.bundles import demo_bundle, scratch_folder, tiny_bundle
 from tests.tiny import reference_nll
-from txl_export import InputError, Sampler, load
+from txl_export import InputError, Memory, Sampler, State, load
 
 ids = st.lists(st.integers(0, 49), max_size=20)
 histories = st.lists(ids, min_size=1, max_size=6)
@@ -44,7 +44,7 @@ def test_with_same_length_cuts_do_not_matter(form, pieces):
     np.testing.assert_allclose(scores(model_of(form).stream(), pieces), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("form", ["kv", "hidden", "adaptive", "cut-dependent", "int8"])
+@pytest.mark.parametrize("form", FORMS)
 @given(rounds=st.lists(st.dictionaries(st.integers(0, 3), ids), max_size=7))
 def test_neighbours_that_join_and_leave_do_not_matter(form, rounds):
     model = model_of(form)
@@ -76,6 +76,55 @@ def test_forks_are_independent(before, left, right):
     twin = stream.fork()
     scores(stream, left)
     np.testing.assert_allclose(scores(twin, right), scores(straight, right), atol=1e-5)
+
+
+def test_an_interrupted_stream_refuses_to_go_on(monkeypatch, tmp_path):
+    model = model_of("kv")
+    stream, honest = model.stream(), State.step
+    stream.feed([1, 2])
+
+    def interrupted(state, *arguments):
+        if state.seen[0] > 2:
+            raise KeyboardInterrupt
+        return honest(state, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(State, "step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            stream.feed(range(20))
+    uses = (
+        stream.next_log_probs,
+        stream.fork,
+        lambda: stream.feed([1]),
+        lambda: stream.save(tmp_path / "s"),
+    )
+    for use in uses:
+        with pytest.raises(InputError, match="interrupted"):
+            use()
+    stream.reset()
+    assert len(stream.score(range(20))) == 19
+
+
+@pytest.mark.parametrize("setting", [{"pre_norm": True}, {"norm_eps": 1e-3}], ids=str)
+def test_the_same_weights_under_other_settings_refuse_a_state(setting, tmp_path):
+    model_of("kv").stream().save(tmp_path / "state")
+    with pytest.raises(InputError, match="different model"):
+        load(tiny_bundle(**setting)[0]).restore(tmp_path / "state")
+
+
+@pytest.mark.parametrize(
+    ("seen", "count", "shape"),
+    [
+        (30, 4, (2, 20, 16)),
+        (30, 4, (2, 9, 16)),
+        (3, 4, (2, 10, 16)),
+        (30, 2, (10, 32)),
+        (-1, 4, (2, 0, 16)),
+    ],
+)
+def test_a_memory_that_does_not_fit_is_refused(seen, count, shape):
+    with pytest.raises(InputError, match="give"):
+        model_of("kv").backend.load([Memory(seen, [np.zeros(shape, np.float32)] * count)])
 
 
 def test_a_reset_stream_is_a_fresh_one():

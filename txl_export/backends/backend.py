@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from txl_export.backends.prediction import Prediction
-from txl_export.backends.validation import check_ids, check_lengths, check_segment
+from txl_export.backends.validation import check_ids, check_lengths, check_memory, check_segment
 from txl_export.bundle.contract import Contract
 from txl_export.bundle.memory import Ints, Memory
 from txl_export.errors import InputError
@@ -44,6 +44,8 @@ class State(ABC):
 
     def __init__(self, contract: Contract, memories: Sequence[Memory]) -> None:
         contract.check_batch(len(memories))
+        for memory in memories:
+            check_memory(contract, memory)
         self.contract = contract
         self.seen: Ints = np.array([memory.seen for memory in memories], np.int64)
 

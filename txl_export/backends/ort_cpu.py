@@ -14,7 +14,7 @@ from txl_export.backends.ort_session import open_session, runtime
 from txl_export.backends.prediction import DensePrediction, HiddenPrediction, Prediction
 from txl_export.bundle import Bundle, Memory, files
 from txl_export.bundle.contract import LENGTHS, NEW, SEEN
-from txl_export.bundle.memory import Floats, Ints, from_rings, to_rings
+from txl_export.bundle.memory import Floats, Ints, from_rings, resized_rings, to_rings
 from txl_export.errors import UnavailableError
 
 ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
@@ -64,13 +64,17 @@ class OrtBackend(Backend):
 
 
 class _OrtState(State):
+    _segment: NDArray[Any]
+    _oversized_steps: int
+
     def __init__(self, backend: OrtBackend, memories: Sequence[Memory]) -> None:
         super().__init__(backend.contract, memories)
         self._backend = backend
         self._output = self.contract.output if backend.whole else "hidden"
         self._counts = self.seen[:, None].copy()
         self._lengths, self._new_counts = np.empty_like(self._counts), np.empty_like(self._counts)
-        self._bind(memories, self._capacity_for(self.contract.config.segment_len)[1])
+        _, capacity = self._capacity_for(self.contract.config.segment_len)
+        self._bind(to_rings(self.contract, memories, capacity))
 
     def memory(self, row: int) -> Memory:
         return from_rings(self.contract, self._rings, row, int(self._counts[row, 0]))
@@ -109,10 +113,9 @@ class _OrtState(State):
         needed, allotted = self._capacity_for(length)
         self._oversized_steps = self._oversized_steps + 1 if capacity > 1.05 * allotted else 0
         if capacity < needed or self._oversized_steps > _STEPS_BEFORE_SHRINKING:
-            self._bind([self.memory(row) for row in range(len(self.seen))], allotted)
+            self._bind(resized_rings(self.contract, self._rings, self.seen, allotted))
 
-    def _bind(self, memories: Sequence[Memory], capacity: int) -> None:
-        rings = to_rings(self.contract, memories, capacity)
+    def _bind(self, rings: list[NDArray[Any]]) -> None:
         binding = self._backend.session.io_binding()
         onnx_type, wrap = ONNX_TYPES[self.contract.memory_dtype], runtime().OrtValue
         for name, ring in zip(self.contract.memory_names, rings, strict=True):
@@ -123,7 +126,7 @@ class _OrtState(State):
         _bind_array(binding.bind_input, SEEN, self._counts)
         _bind_array(binding.bind_output, NEW + SEEN, self._new_counts)
         self._rings, self._binding, self._oversized_steps = rings, binding, 0
-        self._segment: NDArray[Any] = np.empty(0)  # bound when its shape is known
+        self._segment = np.empty(0)  # bound when its shape is known
 
 
 def _bind_array(bind: Callable[..., None], name: str, array: NDArray[Any]) -> None:

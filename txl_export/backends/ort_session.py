@@ -30,6 +30,7 @@ def open_session(graph: Path, threads: int, providers: list[Any] | None = None) 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
+    options.enable_mem_pattern = False  # it holds a second set of temporaries, and saves no time
     # The body and each cluster have their own threads, which must not spin while another runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:

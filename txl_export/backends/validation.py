@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from txl_export.bundle.contract import Contract
-from txl_export.bundle.memory import Floats, Ints
+from txl_export.bundle.memory import MAX_SEEN, Floats, Ints, Memory
 from txl_export.errors import InputError
+from txl_export.limits import check_range
 
 
 def check_ids(values: ArrayLike, vocab_size: int) -> Ints:
@@ -70,6 +71,16 @@ def check_lengths(values: ArrayLike | None, batch: int, length: int) -> Ints:
             f"lengths don't fit the segment; give {batch} of them, each from 0 to {length}"
         )
     return lengths.astype(np.int64)
+
+
+def check_memory(contract: Contract, memory: Memory) -> None:
+    seen = check_range("a memory's count of tokens", memory.seen, 0, MAX_SEEN)
+    count, shape = len(contract.memory_names), contract.memory_shape(contract.remembered(seen))
+    if len(memory.tensors) != count or any(np.shape(t) != shape for t in memory.tensors):
+        raise InputError(
+            f"a memory doesn't fit this model; after {seen:,} tokens, give {count} tensors of "
+            f"shape {list(shape)}, in the {contract.memory} form"
+        )
 
 
 def _array(values: ArrayLike, name: str) -> NDArray[Any]:

@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 from txl_export import limits
 from txl_export.backends import Backend, default_threads, open_backend
@@ -57,6 +57,8 @@ def run_benchmark(
     ]
     mem_lens = [config.with_lengths(mem_len=n).mem_len for n in mem_lens or [config.mem_len]]
     limits.check_range("the number of steps", steps, 1, MAX_STEPS)
+    if task not in get_args(Task):
+        raise InputError(f"the task is {task!r}; give one of {', '.join(get_args(Task))}")
     threads = default_threads() if threads is None else threads
     names = backends or ["tensorrt" if engine else "onnxruntime"]
     if engine and ("tensorrt" not in names or precisions or mem_lens != [config.mem_len]):
@@ -125,6 +127,7 @@ def _variant(
         yield export_bundle(
             source, folder, mem_len=mem_len, precision=precision, max_segment_len=contract.max_segment_len,
             memory=contract.memory, input_kind=contract.input, output_kind=contract.output, progress=progress,
+            tolerance=bundle.manifest.tolerance if precision == contract.precision else None,
         ).bundle  # fmt: skip
 
 

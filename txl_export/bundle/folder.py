@@ -35,7 +35,8 @@ class Bundle:
             )
         self.manifest = Manifest.read(self.folder / files.MANIFEST)
         self.contract = self.manifest.contract
-        self._checked: dict[str, Path] = {}
+        self._root = self.folder.absolute()  # the process may change its folder later
+        self._checked: dict[str, object] = {}
 
     @classmethod
     def seal(
@@ -61,19 +62,20 @@ class Bundle:
 
     def path(self, name: str) -> Path:
         """A file of the bundle, checked. For a graph, so are the weights that it refers to."""
-        if name not in self._checked:
-            if name not in self.manifest.files:
-                raise InputError(f"the manifest of {self.folder} doesn't list {name}; {_REMEDY}")
-            path = check_file(self.folder, name, self.manifest.files[name], _REMEDY)
+        if name not in self.manifest.files:
+            raise InputError(f"the manifest of {self.folder} doesn't list {name}; {_REMEDY}")
+        path = self._root / name
+        # Some graphs open long after the others, and the bundle may have been replaced by then.
+        if (stamp := _stamp(path)) is None or stamp != self._checked.get(name):
+            remedy = "load the bundle again" if name in self._checked else _REMEDY
+            as_named = self.folder if self.folder.absolute() == self._root else self._root
+            check_file(as_named, name, self.manifest.files[name], remedy)
             if path.suffix == ".onnx":
-                if strays := external_files(path.read_bytes()) - {files.WEIGHTS.encode()}:
-                    stray = min(strays).decode(errors="replace")
-                    raise InputError(
-                        f"{path} refers to {stray!r}, which is not part of the bundle; {_REMEDY}"
-                    )
-                self.path(files.WEIGHTS)
-            self._checked[name] = path
-        return self._checked[name]
+                _refuse_other_data(path)
+            self._checked[name] = stamp
+        if path.suffix == ".onnx":
+            self.path(files.WEIGHTS)
+        return path
 
     def describe(self) -> dict[str, Any]:
         """For reports."""
@@ -108,3 +110,18 @@ class Bundle:
                 f"{self.folder} has no vocabulary, so it can't use text; give ids, or export with --vocab"
             )
         return self.tokenizer
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _refuse_other_data(graph: Path) -> None:
+    if strays := external_files(graph.read_bytes()) - {files.WEIGHTS.encode()}:
+        stray = min(strays).decode(errors="replace")
+        raise InputError(f"{graph} refers to {stray!r}, which is not part of the bundle; {_REMEDY}")

@@ -12,6 +12,8 @@ from txl_export.bundle.contract import Contract
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 
+MAX_SEEN = 2**62
+
 # NumPy has no bfloat16, so those rings hold bit patterns.
 _STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
@@ -36,9 +38,7 @@ class Memory:
 
 def to_rings(contract: Contract, memories: Sequence[Memory], capacity: int) -> list[NDArray[Any]]:
     """The graph's memory inputs, one row for each memory."""
-    # One large block, because NumPy asks for huge pages for those.
-    shape = (len(contract.memory_names), len(memories), *contract.memory_shape(capacity))
-    rings = list(_aligned_zeros(shape, _STORAGE[contract.memory_dtype]))
+    rings = _zero_rings(contract, len(memories), capacity)
     for row, memory in enumerate(memories):
         runs = _runs(memory.seen, contract.remembered(memory.seen), capacity) if memory.seen else []
         for ring, tensor in zip(rings, memory.tensors, strict=True):
@@ -54,6 +54,25 @@ def from_rings(contract: Contract, rings: Sequence[NDArray[Any]], row: int, seen
         np.concatenate([ring[row, ..., slots, :] for slots, _ in runs], axis=-2) for ring in rings
     )
     return Memory(seen, [_widen(tensor) for tensor in joined])
+
+
+def resized_rings(
+    contract: Contract, rings: Sequence[NDArray[Any]], counts: Ints, capacity: int
+) -> list[NDArray[Any]]:
+    """The same memories in rings of another capacity. `counts` is each row's tokens seen."""
+    resized = _zero_rings(contract, len(counts), capacity)
+    for row, seen in enumerate(counts.tolist()):
+        tokens = np.arange(seen - min(seen, contract.config.mem_len), seen)
+        old_slots, new_slots = tokens % (rings[0].shape[-2] - 1), tokens % (capacity - 1)
+        for old, new in zip(rings, resized, strict=True):
+            new[row][..., new_slots, :] = old[row][..., old_slots, :]
+    return resized
+
+
+def _zero_rings(contract: Contract, batch: int, capacity: int) -> list[NDArray[Any]]:
+    # One large block, because NumPy asks for huge pages for those.
+    shape = (len(contract.memory_names), batch, *contract.memory_shape(capacity))
+    return list(_aligned_zeros(shape, _STORAGE[contract.memory_dtype]))
 
 
 def _runs(seen: int, count: int, capacity: int) -> list[tuple[slice, slice]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -27,6 +27,7 @@ class Checkpoint:
     random_weights: bool = False
     notes: tuple[str, ...] = ()  # what the user should know about how it was read
     has_head: bool = True  # if not, hidden states are exact but probabilities mean nothing
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # what else loading took
 
     def model(self) -> TransformerXL:
         return TransformerXL.from_weights(self.config, self.weights)

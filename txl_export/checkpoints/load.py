@@ -54,16 +54,27 @@ def load_checkpoint(
         )
         # Links are left alone: in the hub's cache, they lead away from a file's neighbours.
         path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)
-        # After `export base -o base`, that folder is a bundle, and the name still means the preset.
-        shadowed = name in ("demo", *preset_names()) and (path / "manifest.json").exists()
-        if not shadowed and (checkpoint := _load_path(path, options)):
-            return dataclasses.replace(checkpoint, source=str(path))
-        return dataclasses.replace(_load_name(name, options), source=name)
+        given = {
+            "config": config and str(Path(config).resolve()),
+            "overrides": dict(overrides or {}),
+        }
+        given = {key: value for key, value in given.items() if value}
+        means_the_name = name in ("demo", *preset_names()) and _holds_only_output(path)
+        if not means_the_name and (checkpoint := _load_path(path, options)):
+            return dataclasses.replace(checkpoint, source=str(path), options=given)
+        return dataclasses.replace(_load_name(name, options), source=name, options=given)
     except OSError as error:
         raise InputError(
             f"can't read {error.filename or name}: {error.strerror or error}; "
             "check the path and its permissions"
         ) from error
+
+
+def _holds_only_output(path: Path) -> bool:
+    """As after `export base -o base`, or `-o base/fp16`."""
+    if not path.is_dir() or (path / "model").exists():
+        return False
+    return (path / "manifest.json").exists() or all(entry.is_dir() for entry in path.iterdir())
 
 
 def _load_name(name: str, options: Options) -> Checkpoint:

@@ -65,6 +65,8 @@ def build_engine(
     profile.shapes(bundle.contract)  # refuses sizes that can't be built, before any work
     target = choose_target(library, None if sm is None else check_range("sm", sm, 70, 999))
     attentions, notes = choose_attentions(attention, bundle.contract, target, aot)
+    if profile.ignored_keys:
+        notes.append(f"The profile's unknown keys were ignored: {', '.join(profile.ignored_keys)}.")
     if profile.max_batch < PARITY_BATCH:
         notes.append(f"The engine takes batches up to {PARITY_BATCH}, which parity needs.")
     require("onnx_ir", "building an engine", "onnx onnx-ir")

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export import atomic
-from txl_export.bundle import Bundle, files
+from txl_export.bundle import Bundle, Memory, files
 from txl_export.bundle.contract import LENGTHS, SEEN
 from txl_export.bundle.engine import TARGETS, Engine
 from txl_export.bundle.memory import to_rings
 from txl_export.errors import InputError
 from txl_export.optional import require
-from txl_export.parity import TOLERANCES, Failure
+from txl_export.parity import Failure
 from txl_export.plugin.library import RTX
 
 Tensors = dict[str, NDArray[Any]]
@@ -54,13 +54,14 @@ def save_case(
     folder, contract = Path(folder), bundle.contract
     if contract.memory_dtype == "bfloat16":
         raise InputError("Polygraphy's files can't hold NumPy bf16 memories; reproduce it in fp16")
-    if len(failure.memories[0].tensors) != len(contract.memory_names):
+    memories = failure.memories()
+    if len(memories[0].tensors) != len(contract.memory_names):
         raise InputError(
             "eager's memories don't fit this bundle's graph, so Polygraphy can't run its step; "
             "drop --save-failure, or choose another backend"
         )
     built = engine if engine is None or isinstance(engine, Engine) else Engine(engine)
-    feeds, expected = _unpadded_steps(bundle, failure)
+    feeds, expected = _unpadded_steps(bundle, failure, memories)
     if built and any(spec.name == TARGETS for spec in built.inputs):
         for feed in feeds:
             feed[TARGETS] = np.zeros(feed[contract.input].shape[:2], np.int64)
@@ -81,9 +82,8 @@ def save_case(
         results = RunResults()
         results.add(expected, runner_name="reference")
         texts[OUTPUTS] = to_json(results)
-        tolerance = str(bundle.manifest.tolerance or TOLERANCES[contract.precision])
         command += ["--load-outputs", str(folder / OUTPUTS), "--check-error-stat", "mean"]
-        command += ["--atol", tolerance, "--rtol", "0"]
+        command += ["--atol", str(failure.tolerance), "--rtol", "0"]
 
     for name, text in texts.items():
         with atomic.new_file(folder / name) as draft:
@@ -92,12 +92,14 @@ def save_case(
     return "POLYGRAPHY_USE_TENSORRT_RTX=1 " * for_rtx + shlex.join(command)
 
 
-def _unpadded_steps(bundle: Bundle, failure: Failure) -> tuple[list[Tensors], list[Tensors]]:
+def _unpadded_steps(
+    bundle: Bundle, failure: Failure, memories: list[Memory]
+) -> tuple[list[Tensors], list[Tensors]]:
     """Inputs and expected outputs. Polygraphy would compare padding too, so rows go one by one."""
     contract, expected = bundle.contract, failure.expected()
     feeds, outputs = [], []
     for row in np.flatnonzero(failure.lengths):
-        length, memory = failure.lengths[row], failure.memories[row]
+        length, memory = failure.lengths[row], memories[row]
         rings = to_rings(contract, [memory], contract.capacity)
         feeds.append(
             {

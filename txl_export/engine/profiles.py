@@ -35,6 +35,7 @@ class BuildProfile:
     one_token_profile: bool = True  # a second set of kernels, tuned for generation
     workspace_mib: int | None = None  # all of the GPU's memory
     optimization_level: int | None = None  # the builder's own default
+    ignored_keys: tuple[str, ...] = ()  # what its file had besides, for the build to report
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -70,10 +71,10 @@ def load_profile(profile: str | os.PathLike[str] = "default", **changes: Any) ->
             f"there is no profile {str(profile)!r}; give a JSON file or one of {', '.join(profile_names())}"
         )
     values, known = read_json(path), [field.name for field in dataclasses.fields(BuildProfile)]
-    if unknown := sorted(set(values) - set(known)):
-        raise InputError(f"{path} has an unknown key {unknown[0]!r}; use {', '.join(known)}")
+    known.remove("ignored_keys")
+    unknown = tuple(sorted(set(values) - set(known)))
     try:
-        stored = BuildProfile(**values)
+        stored = BuildProfile(**{k: values[k] for k in known if k in values}, ignored_keys=unknown)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     given = {name: value for name, value in changes.items() if value is not None}

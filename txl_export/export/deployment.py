@@ -1,6 +1,6 @@
 """The deployment form: the reference's function, rearranged for ring buffers and folded weights.
 
-It shares no code with the reference, which is what makes parity between them worth checking.
+It shares only its weights with the reference, which is what makes parity between them worth checking.
 Weights are arguments (`folding` makes them), so one traced layer serves for all layers. Products
 run in the weights' type; norms, softmaxes and the residual stream stay in fp32.
 """

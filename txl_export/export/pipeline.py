@@ -65,11 +65,14 @@ def export_bundle(
     """Write a bundle, and put it at `output` only once it has passed parity."""
     if tolerance is not None:
         check_tolerance(tolerance)
+    if isinstance(checkpoint, Checkpoint) and (vocab or corpus or config or overrides):
+        raise InputError(
+            "this checkpoint is loaded already; give vocab, corpus, config and overrides to load_checkpoint"
+        )
     with new_folder(Path(output), force=force, is_ours=Bundle.is_bundle) as draft:
         progress("Reading the checkpoint", 0, 1)
-        config_file = Path(config).resolve() if config else None
         if not isinstance(checkpoint, Checkpoint):
-            words = Path(vocab) if vocab else None
+            words, config_file = (Path(path) if path else None for path in (vocab, config))
             checkpoint = load_checkpoint(
                 checkpoint, vocab=words, config=config_file, overrides=overrides, corpus=corpus
             )
@@ -89,12 +92,21 @@ def export_bundle(
         contract = Contract(lengths, max_segment_len, memory, precision, input_kind, output_kind)
         _check_size(contract)
 
-        options = {"config": str(config_file or ""), "overrides": dict(overrides or {})}
         source = Source(
             checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin, checkpoint.random_weights,
-            {name: value for name, value in options.items() if value},
+            checkpoint.options,
         )  # fmt: skip
         notes = [*checkpoint.notes, *_notes(checkpoint, contract, origin)]
+        if (checkpoint.lengths, origin, clamp_len, same_length) == (
+            "training",
+            "given",
+            None,
+            None,
+        ):
+            notes.append(
+                "The clamp and same_length are still as in training. Published results set both: "
+                "see --clamp-len and --same-length."
+            )
         _write(checkpoint.with_config(lengths), contract, draft, progress)
         del checkpoint  # so that the reference and the runtime are never in memory together
         reports = _check(Bundle.seal(draft, contract, source, tolerance), progress)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from txl_export.backends import Backend
+from txl_export.backends import Backend, open_backend
 from txl_export.backends.source import load_source
 from txl_export.backends.validation import check_ids
-from txl_export.bundle import Bundle, Contract, files
+from txl_export.bundle import Bundle, Contract, Memory, files
 from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError
 from txl_export.parity.expected import Errors, Expected, measure
@@ -30,8 +31,8 @@ Reference = Literal["auto", "eager", "recorded"]
 
 
 def check_parity(
-    bundle: Bundle,
-    backend: Backend,
+    bundle: Bundle | str | os.PathLike[str],
+    backend: Backend | None = None,
     checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
     *,
     reference: Reference = "auto",
@@ -45,7 +46,10 @@ def check_parity(
     """Compare with the eager reference or, where that can't be had, with the bundle's recording.
 
     A recording has one fixed input, so choosing anything about the input needs the eager reference.
+    The default backend is ONNX Runtime on the CPU.
     """
+    bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
+    backend = backend or open_backend(bundle)
     if tolerance is None:
         tolerance = bundle.manifest.tolerance or TOLERANCES[bundle.contract.precision]
     check_tolerance(tolerance)
@@ -108,21 +112,31 @@ def _compare(
         zip(scenario.segments(contract), references, strict=True)
     ):
         step = segment.inputs, segment.lengths, segment.targets
-        own_memories = [] if failure else [state.memory(row) for row in rows]
         prediction = state.step(*step)
         drift = measure(state, prediction, segment, expected)
         if expected.nll is not None:
             losses += expected.nll.sum(dtype=np.float64), prediction.nll().sum(dtype=np.float64)
-        trials, one_step = [("drift", drift, own_memories)], None
+        del prediction  # a large vocabulary's takes hundreds of megabytes
+        trials: list[tuple[str, Errors, Callable[[], list[Memory]]]] = [
+            ("drift", drift, functools.partial(_memories_before, backend, scenario, index))
+        ]
+        one_step = None
         if expected.before is not None:
             reset = backend.load(expected.before)
             one_step = measure(reset, reset.step(*step), segment, expected)
-            trials.insert(0, ("one-step", one_step, expected.before))
+            trials.insert(0, ("one-step", one_step, expected.before.copy))
         for kind, errors, memories in trials:
             if failure is None and (miss := _first_miss(errors, tolerance)):
                 outputs = functools.partial(_whole_outputs, contract, segment, expected)
                 failure = Failure(
-                    index, kind, *miss, memories, segment.inputs, segment.lengths, outputs
+                    index,
+                    kind,
+                    *miss,
+                    tolerance,
+                    memories,
+                    segment.inputs,
+                    segment.lengths,
+                    outputs,
                 )
         results.append(SegmentResult(index, segment.lengths.tolist(), drift, one_step))
         progress(index + 1, len(scenario))
@@ -132,6 +146,14 @@ def _compare(
         failure,
         (means[0], means[1]) if contract.output == "log_probs" else (None, None),
     )
+
+
+def _memories_before(backend: Backend, scenario: Scenario, index: int) -> list[Memory]:
+    """By running again, since a copy before every step would double the memory that parity needs."""
+    state = backend.fresh(scenario.lengths.shape[1])
+    for segment in itertools.islice(scenario.segments(backend.contract), index):
+        state.step(segment.inputs, segment.lengths)
+    return [state.memory(row) for row in range(len(state.seen))]
 
 
 def _first_miss(errors: Errors, tolerance: float) -> tuple[int | None, float] | None:

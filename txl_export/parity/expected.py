@@ -88,20 +88,19 @@ def measure(state: State, prediction: Prediction, segment: Segment, expected: Ex
             output, np.sqrt(np.square(missed).sum() / segment.lengths.sum() / spread)
         )
 
-    layers = []
-    for row, seen in enumerate(state.seen):
-        memory = state.memory(row)
-        if memory.seen == seen:
-            layers.append(
-                [
-                    _worst_state(*pair)
-                    for pair in zip(expected.view(memory), expected.memory(row), strict=True)
-                ]
-            )
-        else:
-            layers.append([np.inf] * state.contract.config.n_layers)
+    layers = [_memory_errors(state, row, expected) for row in range(len(state.seen))]
     top1 = float(np.concatenate(agreed).mean())
     return Errors(float(np.max(largest)), float(output), np.max(layers, axis=0).tolist(), top1)
+
+
+def _memory_errors(state: State, row: int, expected: Expected) -> list[float]:
+    memory = state.memory(row)
+    if memory.seen != state.seen[row]:
+        return [np.inf] * state.contract.config.n_layers
+    return [
+        _worst_state(*pair)
+        for pair in zip(expected.view(memory), expected.memory(row), strict=True)
+    ]
 
 
 def _worst_state(got: Floats, wanted: Floats) -> float:

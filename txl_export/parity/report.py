@@ -31,7 +31,8 @@ class Failure:
     kind: str  # "one-step" or "drift"
     layer: int | None  # None: the memories are right and the output is not
     error: float
-    memories: list[Memory] = field(repr=False)
+    tolerance: float
+    memories: Callable[[], list[Memory]] = field(repr=False)
     inputs: NDArray[Any] = field(repr=False)
     lengths: Ints = field(repr=False)
     expected: Callable[[], dict[str, NDArray[Any]]] = field(repr=False)

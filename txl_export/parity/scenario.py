@@ -41,7 +41,7 @@ class Scenario:
         seed: int = 0,
         ragged_segments: int | None = None,
     ) -> "Scenario":
-        """Enough of `ids`, repeated if need be, to refill the memory `turnovers` times.
+        """Enough of `ids`, repeated if need be, to refill the memory `turnovers` times and wrap the ring.
 
         The default segment is the longest, which leaves the ring no slack.
         """
@@ -50,7 +50,7 @@ class Scenario:
         )
         needed = limits.check_range("turnovers", turnovers, 1, MAX_TOKENS) * contract.config.mem_len
         limits.check_range("turnovers times mem_len", needed, 0, MAX_TOKENS)
-        count = max(-(-needed // length) + 1, _FEWEST_SEGMENTS)
+        count = max(-(-max(needed, contract.capacity) // length) + 1, _FEWEST_SEGMENTS)
         random = np.random.default_rng(limits.check_range("the seed", seed, 0, 2**63))
         lengths = np.stack([np.full(count, length), random.integers(0, length + 1, count)], axis=1)
         lengths[:4, 1] = (length + 1) // 2, 0, length, 1

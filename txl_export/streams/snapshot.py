@@ -11,7 +11,7 @@ import numpy as np
 from txl_export.atomic import new_file
 from txl_export.backends import Distribution
 from txl_export.bundle import Contract, Memory
-from txl_export.bundle.memory import Floats
+from txl_export.bundle.memory import MAX_SEEN, Floats
 from txl_export.errors import InputError
 from txl_export.jsonfile import check_format, parse_json
 from txl_export.limits import check_range
@@ -78,11 +78,11 @@ class Snapshot:
         check_format(header, FORMAT, FORMAT_VERSION, name)
         if header["model"] != model_id:
             raise InputError(
-                f"{name} was saved by a different model (other weights, lengths, memory form or "
-                "precision); restore it with the bundle that saved it"
+                f"{name} was saved by a different model (other weights, settings, memory form, output "
+                "or precision); restore it with the bundle that saved it, and on eager only if eager saved it"
             )
         config = contract.config
-        seen = check_range(f"the count of tokens in {name}", header["seen"], 0, 2**62)
+        seen = check_range(f"the count of tokens in {name}", header["seen"], 0, MAX_SEEN)
         shape = contract.memory_shape(contract.remembered(seen))
         memory = Memory(seen, [floats(member, *shape) for member in contract.memory_names])
         upcoming = None

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from txl_export.backends import Backend, Distribution, State
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Floats
+from txl_export.errors import InputError
 
 Want = Literal["nothing", "nll", "hidden"]
 
@@ -31,6 +32,13 @@ class Cursor:
 
     place: Memory | tuple[_Batch, int]
     upcoming: Callable[[], Distribution] | None = None
+    mid_piece: bool = False  # still set afterwards only if reading was interrupted
+
+    def check_whole(self) -> None:
+        if self.mid_piece:
+            raise InputError(
+                "this stream was interrupted in the middle of a piece; reset it, or restore a saved state"
+            )
 
     @property
     def seen(self) -> int:
@@ -40,6 +48,10 @@ class Cursor:
         return int(batch.state.seen[row])
 
     def memory(self) -> Memory:
+        self.check_whole()
+        return self.memory_so_far()
+
+    def memory_so_far(self) -> Memory:
         if isinstance(self.place, Memory):
             return self.place
         batch, row = self.place
@@ -54,7 +66,10 @@ def advance(
     want: Want,
     segment_len: int,
 ) -> list[Floats]:
-    """Feed each cursor its checked ids or embeddings. Returns what is wanted, for each piece."""
+    """Feed each cursor its checked ids or embeddings. Returns what is wanted, for each piece.
+
+    The caller clears `mid_piece` once its own records have caught up.
+    """
     empty = np.empty((0, backend.contract.config.d_model) if want == "hidden" else 0, np.float32)
     results = [[empty] for _ in cursors]
     for cursor, piece, result in zip(cursors, pieces, results, strict=True):
@@ -71,6 +86,8 @@ def advance(
                 following = [pieces[i][start + 1 : start + segment_len + 1] for i in active]
                 targets, counts = pad(following, rows, len(state.seen), segment.shape[1])
                 targets = targets if counts.any() else None
+            for i in active:
+                cursors[i].mid_piece = True
             prediction = state.step(segment, lengths, targets)
             if targets is not None or want == "hidden":
                 values, counts = (
@@ -108,7 +125,7 @@ def _together(backend: Backend, cursors: list[Cursor]) -> Iterator[tuple[State, 
         or len(batches) > 1
         or 2 * len(places) <= len(places[0][0].state.seen)
     ):
-        batch = _Batch(backend.load([cursor.memory() for cursor in cursors]))
+        batch = _Batch(backend.load([cursor.memory_so_far() for cursor in cursors]))
         places = [(batch, row) for row in range(len(cursors))]
         for cursor, place in zip(cursors, places, strict=True):
             cursor.place = place

@@ -52,8 +52,10 @@ class Runner:
             config.inclusive_window,
             config.zero_start,
         ]
+        # These change the function without changing a weight.
+        layout = [config.pre_norm, config.norm_eps, config.cutoffs, config.reversed_clusters]
         form = [contract.memory, contract.precision, contract.output]
-        return digest_of([self.bundle.manifest.source.fingerprint, window, form])
+        return digest_of([self.bundle.manifest.source.fingerprint, window, layout, form])
 
 
 class Stream:
@@ -97,6 +99,7 @@ class Stream:
     def next_token(self) -> Distribution:
         """The next token's distribution, whose clusters are computed as they are used."""
         with self._lock:
+            self._cursor.check_whole()
             if self._held.text:
                 self.feed("", flush=True)
             self._check_predicts()
@@ -228,6 +231,7 @@ def step_streams(
     with ExitStack() as locks:
         for stream in sorted(streams, key=id):  # one order for all threads, so none can deadlock
             locks.enter_context(stream._lock)
+            stream._cursor.check_whole()
         prepared = [
             s.prepare(piece, f) for s, piece, f in zip(streams, pieces, flushes, strict=True)
         ]
@@ -239,4 +243,5 @@ def step_streams(
             stream._held = held
             if takes_ids and len(inputs):
                 stream._last_token = int(inputs[-1])
+            stream._cursor.mid_piece = False
     return results

@@ -1,0 +1,68 @@
+"""What export records about its checkpoint, and what happens to a bundle after it."""
+
+import dataclasses
+
+import pytest
+
+from tests.bundles import tiny_bundle
+from tests.tiny import tiny_checkpoint
+from txl_export import (
+    InputError,
+    check_parity,
+    export_bundle,
+    load,
+    load_checkpoint,
+    run_benchmark,
+    save_checkpoint,
+)
+from txl_export.bundle import Contract
+from txl_export.checkpoints import preset_config, preset_names
+from txl_export.export import pipeline
+
+
+def test_a_loaded_model_never_mixes_in_a_later_exports_weights(tmp_path):
+    model = load(export_bundle(tiny_checkpoint(), tmp_path / "b").bundle)
+    export_bundle(tiny_checkpoint(seed=1), tmp_path / "b", force=True)
+    with pytest.raises(InputError, match="load the bundle again"):
+        model.score([1, 2, 3])
+
+
+def test_a_loaded_model_outlives_a_change_of_folder(tmp_path, monkeypatch):
+    folder = tiny_bundle()[0].folder
+    monkeypatch.chdir(folder.parent)
+    model = load(folder.name)
+    monkeypatch.chdir(tmp_path)
+    assert model.score([1, 2, 3]).tokens == 2
+
+
+def test_an_output_folder_does_not_hide_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert export_bundle("demo", "demo/fp32").bundle.manifest.source.location == "demo"
+    assert check_parity("demo/fp32").reference == "eager"
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_the_recorded_run_wraps_the_ring_of_every_preset(name):
+    contract = Contract.default(preset_config(name))
+    assert pipeline._scenario(contract).lengths[:-1, 0].sum() >= contract.capacity
+
+
+def test_a_loaded_checkpoints_settings_reach_the_manifest_and_sweeps(tmp_path):
+    save_checkpoint(tiny_checkpoint(), tmp_path / "c")
+    checkpoint = load_checkpoint(tmp_path / "c", overrides={"norm_eps": 1e-3})
+    bundle = export_bundle(checkpoint, tmp_path / "b", tolerance=2e-4).bundle
+    assert check_parity(bundle, reference="eager").passed
+    report = run_benchmark(bundle, mem_lens=[4], segment_lens=[1], steps=1, cold_start=False)
+    assert report.rows[0].parity.tolerance == 2e-4
+    assert not any("isn't here" in note for note in report.notes)
+    with pytest.raises(InputError, match="loaded already"):
+        export_bundle(checkpoint, tmp_path / "other", overrides={"pre_norm": True})
+    with pytest.raises(InputError, match="score, sample"):
+        run_benchmark(bundle, task="scoring")
+
+
+@pytest.mark.parametrize(("lengths", "warns"), [({}, True), ({"same_length": True}, False)])
+def test_a_longer_memory_alone_leaves_other_training_settings(lengths, warns, tmp_path):
+    checkpoint = dataclasses.replace(tiny_checkpoint(), lengths="training")
+    notes = export_bundle(checkpoint, tmp_path, mem_len=20, **lengths).notes
+    assert any("still as in training" in note for note in notes) == warns
