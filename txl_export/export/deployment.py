@@ -138,14 +138,15 @@ def cluster(index: int, hidden: Tensor, w: Tensors) -> Tensor:
     return logits.float().log_softmax(dim=-1)
 
 
-def distribution(config: ModelConfig, rows: Tensor, w: Tensors) -> Tensor:
-    """Log-probabilities of the whole vocabulary, for [rows, d_model]."""
-    log_probs = cluster(0, rows, w)
-    if config.cutoffs:
-        totals = log_probs[:, config.cutoffs[0] :]
-        tails = [cluster(i + 1, rows, w) + totals[:, i : i + 1] for i in range(len(config.cutoffs))]
-        log_probs = torch.cat([log_probs[:, : config.cutoffs[0]], *tails], dim=-1)
-    return log_probs
+def distribution(config: ModelConfig, rows: Tensor, segment: torch.Size, w: Tensors) -> Tensor:
+    """Log-probabilities of the whole vocabulary, [batch, length, vocab_size], for [rows, d_model]."""
+    # The parts are reshaped, not the whole: a runtime copies a reshape that is a graph's output.
+    head, *tails = (cluster(i, rows, w).unflatten(0, segment) for i in range(len(config.clusters)))
+    if not tails:
+        return head
+    shortlist = config.cutoffs[0]
+    tails = [tail + head[..., shortlist + i : shortlist + i + 1] for i, tail in enumerate(tails)]
+    return torch.cat([head[..., :shortlist], *tails], dim=-1)
 
 
 def _write(memory: Tensor, indices: Tensor, states: Tensor) -> Tensor:

@@ -97,12 +97,8 @@ def export_bundle(
             checkpoint.options,
         )  # fmt: skip
         notes = [*checkpoint.notes, *_notes(checkpoint, contract, origin)]
-        if (checkpoint.lengths, origin, clamp_len, same_length) == (
-            "training",
-            "given",
-            None,
-            None,
-        ):
+        gave_only_memory = mem_len is not None and clamp_len is None and same_length is None
+        if checkpoint.lengths == "training" and gave_only_memory:
             notes.append(
                 "The clamp and same_length are still as in training. Published results set both: "
                 "see --clamp-len and --same-length."

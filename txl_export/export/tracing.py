@@ -47,8 +47,9 @@ class _Parts(nn.Module):
         outputs |= {"out_embedded": embedded, "out_seen": x["seen"] + x["lengths"]}
         outputs["out_hidden"] = layer["layer_output"].unflatten(0, segment.shape[:2])
         if "head_table_0" in x:
-            log_probs = deployment.distribution(config, layer["layer_output"], x)
-            outputs["out_log_probs"] = log_probs.unflatten(0, segment.shape[:2])
+            outputs["out_log_probs"] = deployment.distribution(
+                config, layer["layer_output"], segment.shape[:2], x
+            )
             for i in range(len(config.clusters)):
                 outputs[f"out_cluster_{i}"] = deployment.cluster(i, x["hidden_rows"], x)
         return outputs

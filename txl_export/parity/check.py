@@ -18,7 +18,7 @@ from txl_export.backends.validation import check_ids
 from txl_export.bundle import Bundle, Contract, Memory, files
 from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError
-from txl_export.parity.expected import Errors, Expected, measure
+from txl_export.parity.expected import Errors, Expected, measure_step
 from txl_export.parity.recording import Recording
 from txl_export.parity.report import TOLERANCES, Failure, ParityReport, SegmentResult
 from txl_export.parity.scenario import Scenario, Segment
@@ -111,19 +111,15 @@ def _compare(
     for index, (segment, expected) in enumerate(
         zip(scenario.segments(contract), references, strict=True)
     ):
-        step = segment.inputs, segment.lengths, segment.targets
-        prediction = state.step(*step)
-        drift = measure(state, prediction, segment, expected)
+        drift, loss = measure_step(state, segment, expected)
         if expected.nll is not None:
-            losses += expected.nll.sum(dtype=np.float64), prediction.nll().sum(dtype=np.float64)
-        del prediction  # a large vocabulary's takes hundreds of megabytes
+            losses += expected.nll.sum(dtype=np.float64), loss
         trials: list[tuple[str, Errors, Callable[[], list[Memory]]]] = [
             ("drift", drift, functools.partial(_memories_before, backend, scenario, index))
         ]
         one_step = None
         if expected.before is not None:
-            reset = backend.load(expected.before)
-            one_step = measure(reset, reset.step(*step), segment, expected)
+            one_step, _ = measure_step(backend.load(expected.before), segment, expected)
             trials.insert(0, ("one-step", one_step, expected.before.copy))
         for kind, errors, memories in trials:
             if failure is None and (miss := _first_miss(errors, tolerance)):

@@ -64,11 +64,23 @@ def pieces(segment: Segment) -> Iterator[tuple[int, slice]]:
 
 
 @np.errstate(all="ignore")
-def measure(state: State, prediction: Prediction, segment: Segment, expected: Expected) -> Errors:
+def measure_step(state: State, segment: Segment, expected: Expected) -> tuple[Errors, float]:
+    """Advance `state` by the segment. Gives its errors, and the sum of its losses if it has any."""
+    prediction = state.step(segment.inputs, segment.lengths, segment.targets)
+    largest, output, top1 = _output_errors(state.contract, prediction, segment, expected)
+    loss = 0.0 if expected.nll is None else float(prediction.nll().sum(dtype=np.float64))
+    del prediction  # a large vocabulary's is as big as the copy of the memory that comes next
+    layers = [_memory_errors(state, row, expected) for row in range(len(state.seen))]
+    return Errors(largest, output, np.max(layers, axis=0).tolist(), top1), loss
+
+
+def _output_errors(
+    contract: Contract, prediction: Prediction, segment: Segment, expected: Expected
+) -> tuple[float, float, float]:
     largest, squares, spreads, agreed = [], [], [], []
     for row, positions in pieces(segment):
         wanted, favourites, columns = expected.outputs(row, positions)
-        got = outputs_of(state.contract, prediction, row, positions)
+        got = outputs_of(contract, prediction, row, positions)
         agreed.append(got.argmax(-1) == favourites)
         # NaN outside the sampled columns is a miss too.
         difference = (
@@ -87,10 +99,7 @@ def measure(state: State, prediction: Prediction, segment: Segment, expected: Ex
         output = np.maximum(
             output, np.sqrt(np.square(missed).sum() / segment.lengths.sum() / spread)
         )
-
-    layers = [_memory_errors(state, row, expected) for row in range(len(state.seen))]
-    top1 = float(np.concatenate(agreed).mean())
-    return Errors(float(np.max(largest)), float(output), np.max(layers, axis=0).tolist(), top1)
+    return float(np.max(largest)), float(output), float(np.concatenate(agreed).mean())
 
 
 def _memory_errors(state: State, row: int, expected: Expected) -> list[float]:
