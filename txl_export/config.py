@@ -84,12 +84,16 @@ class ModelConfig:
 
     @property
     def n_parameters(self) -> int:
-        """The weights in matrices; biases and norms are too small to matter."""
-        layer = self.d_model * (5 * self.d_attention + 2 * self.d_inner)
+        """As the reference model counts them: a tied weight counts once."""
+        # After the matrices come the two norms and the feed-forward biases.
+        layer = self.d_model * (5 * self.d_attention + 2 * self.d_inner + 5) + self.d_inner
+        u_and_v = 2 * self.d_attention * (self.n_layers if self.untied_biases else 1)
         words = sum(len(ids) * self.width_of(i) for i, ids in enumerate(self.clusters))
         widths = [self.width_of(i) for i, used in enumerate(self.embed_projections) if used]
         widths += [self.width_of(i) for i, p in enumerate(self.output_projections) if p == "own"]
-        return self.n_layers * layer + words * (2 - self.tie_weights) + self.d_model * sum(widths)
+        tables = words * (2 - self.tie_weights) + self.d_model * sum(widths)
+        biases_and_tails = self.vocab_size + len(self.cutoffs) * (self.d_embed + 1)
+        return self.n_layers * layer + u_and_v + tables + biases_and_tails
 
     def with_lengths(
         self,

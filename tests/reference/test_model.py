@@ -67,6 +67,18 @@ def test_the_adaptive_softmax_is_a_distribution(shape, reversed_clusters, tie_we
     torch.testing.assert_close(softmax.nll(hidden, torch.arange(50)), -log_probs.diagonal())
 
 
+@given(
+    cutoffs=st.sampled_from([(), (10, 20, 35)]),
+    div_val=st.sampled_from([1, 2]),
+    d_embed=st.sampled_from([24, 32]),
+    tie_weights=st.booleans(),
+    untied_biases=st.booleans(),
+)
+def test_the_config_counts_every_parameter(**changes):
+    config = tiny_config(**changes)
+    assert config.n_parameters == sum(p.numel() for p in TransformerXL(config).parameters())
+
+
 @pytest.mark.parametrize("same_length", [True, False])
 def test_cuts_matter_only_without_same_length(same_length):
     model = tiny_checkpoint(same_length=same_length).model()
