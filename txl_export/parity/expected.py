@@ -67,8 +67,7 @@ def pieces(segment: Segment) -> Iterator[tuple[int, slice]]:
 def measure_step(state: State, segment: Segment, expected: Expected) -> tuple[Errors, float]:
     """Advance `state` by the segment. Gives its errors, and the sum of its losses if it has any."""
     prediction = state.step(segment.inputs, segment.lengths, segment.targets)
-    largest, output, top1 = _output_errors(state.contract, prediction, segment, expected)
-    loss = 0.0 if expected.nll is None else float(prediction.nll().sum(dtype=np.float64))
+    largest, output, top1, loss = _output_errors(state.contract, prediction, segment, expected)
     del prediction  # a large vocabulary's is as big as the copy of the memory that comes next
     layers = [_memory_errors(state, row, expected) for row in range(len(state.seen))]
     return Errors(largest, output, np.max(layers, axis=0).tolist(), top1), loss
@@ -76,7 +75,8 @@ def measure_step(state: State, segment: Segment, expected: Expected) -> tuple[Er
 
 def _output_errors(
     contract: Contract, prediction: Prediction, segment: Segment, expected: Expected
-) -> tuple[float, float, float]:
+) -> tuple[float, float, float, float]:
+    """The largest error, the relative error, top-1 agreement, and the sum of the losses."""
     largest, squares, spreads, agreed = [], [], [], []
     for row, positions in pieces(segment):
         wanted, favourites, columns = expected.outputs(row, positions)
@@ -92,14 +92,16 @@ def _output_errors(
     # An untrained model's outputs hardly differ from each other, but round like any others.
     spread = max(float(np.concatenate(spreads).mean()), 1.0)
     output = np.sqrt(np.concatenate(squares).mean() / spread)
+    loss = 0.0
     if expected.nll is not None:
         # Losses take their own path through the adaptive softmax.
-        missed = np.abs(prediction.nll() - expected.nll)
+        losses = prediction.nll()
+        loss, missed = float(losses.sum(dtype=np.float64)), np.abs(losses - expected.nll)
         largest.append(missed.max())
         output = np.maximum(
             output, np.sqrt(np.square(missed).sum() / segment.lengths.sum() / spread)
         )
-    return float(np.max(largest)), float(output), float(np.concatenate(agreed).mean())
+    return float(np.max(largest)), float(output), float(np.concatenate(agreed).mean()), loss
 
 
 def _memory_errors(state: State, row: int, expected: Expected) -> list[float]:
