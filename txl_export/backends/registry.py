@@ -62,6 +62,12 @@ BACKENDS: dict[str, Callable[[Bundle, BackendOptions], Backend]] = {
 }
 
 
+def check_backend_name(name: str) -> str:
+    if name not in BACKENDS:
+        raise InputError(f"there is no backend {name!r}; choose from {', '.join(BACKENDS)}")
+    return name
+
+
 def open_backend(
     bundle: Bundle,
     name: str | None = None,
@@ -71,9 +77,7 @@ def open_backend(
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Backend:
     """The default is TensorRT if an engine is given, and ONNX Runtime on the CPU otherwise."""
-    name = name or ("tensorrt" if engine else "onnxruntime")
-    if name not in BACKENDS:
-        raise InputError(f"there is no backend {name!r}; choose from {', '.join(BACKENDS)}")
+    name = check_backend_name(name or ("tensorrt" if engine else "onnxruntime"))
     if (name == "tensorrt") != bool(engine):
         raise InputError("--engine and the tensorrt backend go together; give both or neither")
     threads = limits.check_range(

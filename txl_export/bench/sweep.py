@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from txl_export import limits
 from txl_export.backends import Backend, default_threads, open_backend
+from txl_export.backends.registry import check_backend_name
 from txl_export.backends.source import load_source
 from txl_export.bench.cold_start import measure_cold_start
 from txl_export.bench.machine import describe_machine
@@ -60,7 +61,7 @@ def run_benchmark(
     if task not in get_args(Task):
         raise InputError(f"the task is {task!r}; give one of {', '.join(get_args(Task))}")
     threads = default_threads() if threads is None else threads
-    names = backends or ["tensorrt" if engine else "onnxruntime"]
+    names = [check_backend_name(n) for n in backends or ["tensorrt" if engine else "onnxruntime"]]
     if engine and ("tensorrt" not in names or precisions or mem_lens != [config.mem_len]):
         raise InputError(
             "an engine has one precision and memory length, and runs on tensorrt; drop the other options"

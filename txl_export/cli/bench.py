@@ -89,16 +89,10 @@ def bench(
     """
     from txl_export import plots
     from txl_export.atomic import new_file
-    from txl_export.backends.registry import BACKENDS
     from txl_export.bench import run_benchmark
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
 
-    for name in settings["backends"]:  # now, not after the ones before it have been timed
-        if name not in BACKENDS:
-            raise click.UsageError(
-                f"There is no backend {name!r}; choose from {', '.join(BACKENDS)}."
-            )
     opened = Bundle(bundle)
     if plot:
         plots.check_destination(plot)
