@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.bundles import demo_bundle, scratch_folder, tiny_bundle
+from tests.cli.running import word_bundle
 from tests.tiny import reference_nll
 from txl_export import InputError, Memory, Sampler, State, load
 
@@ -192,6 +193,19 @@ def test_text_can_be_cut_anywhere(cuts):
     np.testing.assert_allclose(
         scores(model.stream(), pieces), model.score(text).per_token, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@given(cuts=st.lists(st.integers(0, 36), max_size=5))
+def test_each_unknown_word_counts_once_however_text_is_cut(raw, cuts):
+    stream, text = (
+        load(word_bundle(), threads=1).stream(raw=raw),
+        "the zebra cat\nokapi w1 the cat gnu",
+    )
+    for start, stop in itertools.pairwise([0, *sorted(cuts), len(text)]):
+        stream.feed(text[start:stop])
+    stream.feed([1])
+    assert stream.unknown_words == 3
 
 
 def test_generation_goes_on_alike_after_a_restore(tmp_path):

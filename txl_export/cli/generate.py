@@ -1,21 +1,15 @@
 """txl-export generate"""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from txl_export.cli import options
 from txl_export.cli.output import json_option, note, note_unknown, print_json, printable
-
-if TYPE_CHECKING:
-    from txl_export.streams import Stream
-    from txl_export.text.tokenizer import Encoder
 
 
 @click.command()
@@ -81,16 +75,15 @@ def generate(
     check_destinations({"--save-state": save_state}, opened, [prompt_file])
     model = load(opened, **running)
     stream = model.restore(load_state) if load_state else model.stream(raw=raw)
-    unknown = 0
     if prompt_ids is not None:
         stream.feed(prompt_ids)
     elif prompts:
         tokenizer = opened.require_tokenizer()
-        text = [prompt or ""] if prompt_file is None else read_text(prompt_file, tokenizer)
-        unknown = _feed_text(stream, text, tokenizer.encoder(raw=stream.raw))
+        for piece in [prompt or ""] if prompt_file is None else read_text(prompt_file, tokenizer):
+            stream.feed(piece)
     stream.next_token()
     prompt_tokens = stream.tokens_seen
-    note_unknown(unknown)
+    note_unknown(stream.unknown_words)
     if opened.manifest.source.random_weights:
         note("Note: The weights are random, so the output means nothing.")
 
@@ -110,15 +103,6 @@ def generate(
         _print_as_it_comes(stream.generate(max_tokens, sampler, stop))
     if save_state:
         stream.save(save_state)
-
-
-def _feed_text(stream: Stream, pieces: Iterable[str | bytes], counter: Encoder) -> int:
-    """Returns the number of unknown words, which a stream doesn't count."""
-    for piece in pieces:
-        stream.feed(piece)
-        counter.feed(piece)
-    counter.finish(end_line=False)
-    return counter.unknown
 
 
 def _print_as_it_comes(pieces: Iterable[str]) -> None:

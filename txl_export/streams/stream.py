@@ -80,6 +80,11 @@ class Stream:
         """Whether its text still needs splitting into words; None leaves that to the tokenizer."""
         return self._raw
 
+    @property
+    def unknown_words(self) -> int:
+        """Words that the vocabulary lacks, since this stream was made, forked, restored or reset."""
+        return self._unknown
+
     def feed(self, piece: Piece, *, flush: bool = False) -> None:
         """Read a piece of any size, computing no distribution."""
         step_streams([self], [piece], "nothing", flush)
@@ -160,15 +165,15 @@ class Stream:
             )
         snapshot.save(Path(path), self._runner.backend.contract, self._runner.model_id)
 
-    def prepare(self, piece: Piece, flush: bool = False) -> tuple[NDArray[Any], HeldText]:
-        """A piece as checked inputs, and the text to hold back. It changes nothing."""
+    def prepare(self, piece: Piece, flush: bool = False) -> tuple[NDArray[Any], HeldText, int]:
+        """Checked inputs, the text to hold back, and the count of unknown words. It changes nothing."""
         contract, bundle = self._runner.backend.contract, self._runner.bundle
         if not isinstance(piece, str | bytes):
             inputs = check_inputs(contract, piece, ("n",))
             if not self._held.text:
-                return inputs, self._held
-            released, held = self.prepare("", flush=True)
-            return np.concatenate([released, inputs]), held
+                return inputs, self._held, 0
+            released, held, unknown = self.prepare("", flush=True)
+            return np.concatenate([released, inputs]), held, unknown
         if contract.input != "tokens":
             raise InputError(
                 "this model takes embeddings, not text; give floats of shape [n, d_model]"
@@ -181,7 +186,7 @@ class Stream:
         encoder = tokenizer.encoder(raw=self._raw)
         encoder.resume(self._held)
         parts = [encoder.feed(piece), *([encoder.finish(end_line=False)] if flush else [])]
-        return np.concatenate(parts), encoder.held()
+        return np.concatenate(parts), encoder.held(), encoder.unknown
 
     def _start_from(self, snapshot: Snapshot | None) -> None:
         fresh = Snapshot(
@@ -190,7 +195,7 @@ class Stream:
         start = snapshot or fresh
         upcoming = start.upcoming
         self._cursor = Cursor(start.memory, None if upcoming is None else lambda: upcoming)
-        self._held, self._last_token = start.held, start.last_token
+        self._held, self._last_token, self._unknown = start.held, start.last_token, 0
 
     def _check_predicts(self) -> None:
         if self._runner.backend.contract.output != "log_probs":
@@ -237,10 +242,11 @@ def step_streams(
         ]
         cursors = [stream._cursor for stream in streams]
         results = advance(
-            runner.backend, cursors, [inputs for inputs, _ in prepared], want, runner.segment_len
+            runner.backend, cursors, [inputs for inputs, *_ in prepared], want, runner.segment_len
         )
-        for stream, (inputs, held) in zip(streams, prepared, strict=True):
+        for stream, (inputs, held, unknown) in zip(streams, prepared, strict=True):
             stream._held = held
+            stream._unknown += unknown
             if takes_ids and len(inputs):
                 stream._last_token = int(inputs[-1])
             stream._cursor.mid_piece = False
