@@ -1,4 +1,4 @@
-"""Real engines of tiny models, built once for the whole run, and the command line."""
+"""Real engines of tiny models, built once for the whole run."""
 
 import dataclasses
 import functools
@@ -6,11 +6,9 @@ import shutil
 from unittest import mock
 
 import pytest
-from click.testing import CliRunner
 
 from tests.bundles import scratch_folder, tiny_bundle
 from txl_export.bundle.engine import Engine
-from txl_export.cli import cli
 from txl_export.engine import build_engine
 from txl_export.optional import installed
 
@@ -40,17 +38,3 @@ def copy_of(engine, folder, **changes):
     """The same plan, with other claims in its manifest."""
     shutil.copytree(engine.folder, folder, dirs_exist_ok=True)
     return Engine.seal(folder, dataclasses.replace(engine.manifest, **changes))
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def refusal(*arguments, status=2):
-    """The one line that a command fails with."""
-    result = run(*arguments, status=status)
-    (line,) = result.stderr.splitlines()
-    assert not result.stdout
-    return line

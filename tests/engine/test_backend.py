@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.bundles import tiny_bundle
-from tests.engine.engines import built, copy_of, needs_rtx, refusal, run
+from tests.cli.running import refusal, run
+from tests.engine.engines import built, copy_of, needs_rtx
 from tests.engine.stand_in_tensorrt import stand_in_gpu, trt
 from txl_export import InputError, UnavailableError, check_parity
 from txl_export.backends import open_backend

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from tests.bundles import tiny_bundle
+from tests.cli.running import refusal, run
 from tests.engine import children
-from tests.engine.engines import built, copy_of, needs_rtx, refusal, run
+from tests.engine.engines import built, copy_of, needs_rtx
 from txl_export import CheckError, InputError, UnavailableError, build_engine
 from txl_export.bundle.engine import Engine, Shapes
 from txl_export.engine import build

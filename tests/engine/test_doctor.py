@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.engine.engines import run
+from tests.cli.running import run
 from txl_export import UnavailableError, diagnose, doctor
 from txl_export.engine import builder_installed
 

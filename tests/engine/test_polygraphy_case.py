@@ -15,7 +15,8 @@ pytest.importorskip("polygraphy", reason="Polygraphy is not installed")
 from polygraphy.comparator import RunResults
 
 from tests.bundles import tiny_bundle
-from tests.engine.engines import built, needs_rtx, run
+from tests.cli.running import run
+from tests.engine.engines import built, needs_rtx
 from tests.tiny import tiny_checkpoint
 from txl_export import InputError, check_parity
 from txl_export.backends import open_backend

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.bundles import tiny_bundle
-from tests.engine.engines import refusal
+from tests.cli.running import refusal
 from txl_export import check_parity
 from txl_export.backends import open_backend, ort_gpu
 from txl_export.backends.ort_session import open_session

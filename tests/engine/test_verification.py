@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.engine.engines import built, copy_of, needs_rtx, refusal, run
+from tests.cli.running import refusal, run
+from tests.engine.engines import built, copy_of, needs_rtx
 from tests.engine.stand_in_tensorrt import stand_in_gpu
 from txl_export import UnavailableError, bench, build_engine
 from txl_export.bundle.engine import Engine

@@ -4,7 +4,6 @@ Its config is checked against the client's schema and against the graph itself.
 """
 
 import dataclasses
-import shutil
 
 import numpy as np
 import onnx
@@ -14,6 +13,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from tests.bundles import scratch_folder, tiny_bundle
+from tests.engine.engines import copy_of
 from tests.install.prerequisites import missing
 from tests.serving.harness import assert_same_losses
 from txl_export import InputError, build_engine, load, package_repository
@@ -131,9 +131,7 @@ def engine():
 
 def relabelled(engine, **changes):
     """The same plan under another manifest, since only TensorRT-RTX builds without a GPU."""
-    folder = scratch_folder()
-    shutil.copy(engine.file, folder)
-    return Engine.seal(folder, dataclasses.replace(engine.manifest, **changes)).folder
+    return copy_of(engine, scratch_folder(), **changes).folder
 
 
 def test_the_config_describes_the_graph_that_the_engine_was_built_from(engine):
