@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from txl_export.backends.ort_session import CPU, runtime
+from txl_export.backends.ort.session import CPU, runtime
 from txl_export.bench.timing import Step, Timing
 from txl_export.config import ModelConfig
 

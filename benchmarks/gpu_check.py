@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from txl_export.doctor import Diagnosis, diagnose
+from txl_export.machine.doctor import Diagnosis, diagnose
 from txl_export.optional import installed
 
 ROOT = Path(__file__).parents[1]

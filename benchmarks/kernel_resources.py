@@ -14,11 +14,11 @@ import triton
 
 from benchmarks.kernel_cases import geometry_of
 from txl_export.config import ModelConfig
-from txl_export.jsonfile import read_json
 from txl_export.plugin.binary import Kernel
 from txl_export.plugin.compiler import compile_kernel
 from txl_export.plugin.schedule import Variant
 from txl_export.resources import PRESETS
+from txl_export.storage.jsonfile import read_json
 
 # The most that one block may ask for, from the CUDA programming guide's table of compute capabilities.
 SHARED_LIMITS = {

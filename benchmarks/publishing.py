@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from txl_export.bench.machine import describe_machine
+from txl_export.machine.description import describe_machine
 
 DOCS = Path(__file__).parents[1] / "docs"
 

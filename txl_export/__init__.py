@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from txl_export.bundle import Bundle, Memory
     from txl_export.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
     from txl_export.config import ModelConfig
-    from txl_export.doctor import diagnose
     from txl_export.engine import BuildProfile, BuildResult, build_engine
     from txl_export.export import ExportResult, export_bundle
     from txl_export.inspection import inspect_path
+    from txl_export.machine.doctor import diagnose
     from txl_export.parity import ParityReport, check_parity
     from txl_export.plots import plot_bench, plot_parity
     from txl_export.reference import TransformerXL
@@ -30,7 +30,7 @@ _MODULES = {
     "bundle": ("Bundle", "Memory"),
     "checkpoints": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
     "config": ("ModelConfig",),
-    "doctor": ("diagnose",),
+    "machine.doctor": ("diagnose",),
     "engine": ("BuildProfile", "BuildResult", "build_engine"),
     "export": ("ExportResult", "export_bundle"),
     "inspection": ("inspect_path",),

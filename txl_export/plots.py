@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from txl_export.atomic import new_file
 from txl_export.errors import InputError
 from txl_export.optional import require
+from txl_export.storage.atomic import new_file
 
 _FORMATS = (".png", ".svg", ".pdf")
 _SWEPT = {"mem_len": "memory length", "batch": "batch", "segment_len": "segment length"}

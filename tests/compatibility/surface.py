@@ -27,7 +27,8 @@ MADE_BY_USERS = {
 # Shared between the package's own modules, and left out of the docs.
 INTERNAL = {
     "BenchReport.describe_machine", "BenchReport.shared_settings", "BenchReport.tables", "BuildProfile.shapes",
-    "Bundle.is_bundle", "Bundle.seal", "Distribution.of", "Prediction.next_token_later",
+    "Bundle.is_bundle", "Bundle.seal", "Distribution.of", "Distribution.sample", "Backend.pool",
+    "Prediction.next_token_later",
     "Stream.prepare", "Stream.writer",
 }  # fmt: skip
 

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cli.running import run
-from txl_export import UnavailableError, diagnose, doctor
+from txl_export import UnavailableError, diagnose
 from txl_export.engine import builder_installed
+from txl_export.machine import doctor
 
 EVERYTHING = {"torch", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "tensorrt", "polygraphy"}
 EVERYTHING |= {"triton"}

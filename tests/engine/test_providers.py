@@ -5,8 +5,9 @@ import pytest
 from tests.bundles import tiny_bundle
 from tests.cli.running import refusal
 from txl_export import check_parity
-from txl_export.backends import open_backend, ort_gpu
-from txl_export.backends.ort_session import open_session
+from txl_export.backends import open_backend
+from txl_export.backends.ort import gpu as ort_gpu
+from txl_export.backends.ort.session import open_session
 from txl_export.plugin.cuda import find_gpu
 
 PROVIDERS = {"onnxruntime-cuda": "CUDA", "onnxruntime-tensorrt": "Tensorrt"}

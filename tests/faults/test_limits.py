@@ -16,7 +16,7 @@ from tests.faults.children import command, in_child, memory_cap, needs_linux
 from tests.tiny import tiny_checkpoint
 from txl_export import limits
 from txl_export.errors import InputError
-from txl_export.jsonfile import parse_json
+from txl_export.storage.jsonfile import parse_json
 
 MIB = 2**20
 MANUAL = Path(__file__).parents[2] / "docs" / "limits.md"

@@ -24,8 +24,8 @@ from tests.faults.children import (
     small_disk,
     start,
 )
-from txl_export import atomic
 from txl_export.bundle import Bundle
+from txl_export.storage import atomic
 from txl_export.streams import load
 
 pytestmark = needs_linux

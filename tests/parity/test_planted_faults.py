@@ -8,7 +8,7 @@ import pytest
 
 from tests.bundles import scratch_folder, tiny_bundle
 from txl_export import InputError, check_parity, export_bundle, load
-from txl_export.backends.ort_cpu import OrtBackend
+from txl_export.backends.ort.cpu import OrtBackend
 
 REFERENCES = ["eager", "recorded"]
 

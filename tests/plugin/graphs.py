@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from txl_export.backends.ort_session import CPU, runtime
+from txl_export.backends.ort.session import CPU, runtime
 
 
 def cpu_session(bundle, graph):

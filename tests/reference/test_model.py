@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.vanilla import VanillaTransformer
 from tests.tiny import reference_nll, tiny_checkpoint, tiny_config
 from txl_export.reference import TransformerXL
-from txl_export.reference.vanilla import VanillaTransformer
 
 
 def attention_by_pairs(model, context, queries):

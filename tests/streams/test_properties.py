@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from tests.bundles import demo_bundle, scratch_folder, tiny_bundle
 from tests.cli.running import word_bundle
 from tests.tiny import reference_nll
-from txl_export import InputError, Memory, Sampler, State, load
+from txl_export import InputError, Memory, Sampler, load
+from txl_export.backends.pool import Pool
 
 ids = st.lists(st.integers(0, 49), max_size=20)
 histories = st.lists(ids, min_size=1, max_size=6)
@@ -81,16 +82,16 @@ def test_forks_are_independent(before, left, right):
 
 def test_an_interrupted_stream_refuses_to_go_on(monkeypatch, tmp_path):
     model = model_of("kv")
-    stream, honest = model.stream(), State.step
+    stream, honest = model.stream(), Pool.step
     stream.feed([1, 2])
 
-    def interrupted(state, *arguments):
-        if state.seen[0] > 2:
+    def interrupted(pool, slots, *arguments):
+        if slots[0].seen > 2:
             raise KeyboardInterrupt
-        return honest(state, *arguments)
+        return honest(pool, slots, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(State, "step", interrupted)
+        patch.setattr(Pool, "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             stream.feed(range(20))
     uses = (

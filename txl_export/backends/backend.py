@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from txl_export.backends.pool import Pool
 from txl_export.backends.prediction import Prediction
+from txl_export.backends.state_pool import StatePool
 from txl_export.backends.validation import check_ids, check_lengths, check_memory, check_segment
 from txl_export.bundle.contract import Contract
 from txl_export.bundle.memory import Ints, Memory
@@ -17,11 +20,16 @@ from txl_export.errors import InputError
 
 
 class Backend(ABC):
-    """A loaded model. It holds no stream's state, so threads may share it."""
+    """A loaded model, and the pool that holds its streams' memories. Threads may share it."""
 
     name: str
     device: str  # for reports, such as "CPU, 2 threads"
     contract: Contract
+    on_gpu: bool = False
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        return StatePool(self.contract, self.load)
 
     @property
     def gives_hidden(self) -> bool:
@@ -76,3 +84,28 @@ class State(ABC):
     @abstractmethod
     def memory(self, row: int) -> Memory:
         """A copy of one row's memory."""
+
+
+class PooledBackend(Backend):
+    """A backend that sets `pool` itself. A state is then only a list of its slots."""
+
+    def load(self, memories: Sequence[Memory]) -> State:
+        return _SlotState(self.pool, memories)
+
+
+class _SlotState(State):
+    def __init__(self, pool: Pool, memories: Sequence[Memory]) -> None:
+        super().__init__(pool.contract, memories)
+        self._pool, self._slots = pool, [pool.take(memory) for memory in memories]
+
+    def memory(self, row: int) -> Memory:
+        return self._pool.memory(self._slots[row])
+
+    def _step(self, segment: NDArray[Any], lengths: Ints, targets: Ints | None) -> Prediction:
+        prediction = self._pool.step(self._slots, segment, lengths, targets)
+        self.device_seconds = self._pool.device_seconds
+        return prediction
+
+
+def cpu_device(threads: int) -> str:
+    return f"CPU, {threads} thread{'s' * (threads > 1)}"

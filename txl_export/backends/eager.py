@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from txl_export.backends.backend import Backend, State
+from txl_export.backends.backend import PooledBackend, cpu_device
+from txl_export.backends.head import Head
+from txl_export.backends.pool import Pool, Step
 from txl_export.backends.prediction import HiddenPrediction, Prediction
 from txl_export.bundle import Contract, Memory
-from txl_export.bundle.memory import Floats, Ints
+from txl_export.bundle.memory import Floats
 from txl_export.errors import UnavailableError
 from txl_export.reference import TransformerXL
 
 
-class EagerBackend(Backend):
+class EagerBackend(PooledBackend):
     """Whatever the bundle's form, it keeps hidden-state memories and computes in `dtype`."""
 
     def __init__(
@@ -36,28 +37,28 @@ class EagerBackend(Backend):
         torch.set_num_threads(threads)
         precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype, "fp32")
         self.contract = dataclasses.replace(contract, memory="hidden", precision=precision)  # type: ignore[arg-type]
-        self.name = "eager" if device == "cpu" else "eager-cuda"
-        self.device = (
-            f"CPU, {threads} thread{'s' * (threads > 1)}"
-            if device == "cpu"
-            else torch.cuda.get_device_name()
-        )
-        self._place: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.on_gpu = device != "cpu"
+        self.name = "eager-cuda" if self.on_gpu else "eager"
+        self.device = torch.cuda.get_device_name() if self.on_gpu else cpu_device(threads)
         inv_freq = model.inv_freq
-        self.model = model.to(**self._place)
+        self.model = model.to(device=device, dtype=dtype)
         self.model.inv_freq = inv_freq.to(device)  # rounding it would change the model
+        self.pool = _EagerPool(self.contract, _Placed(self.model, device, dtype))
 
     @property
     def gives_hidden(self) -> bool:
         return True
 
-    def load(self, memories: Sequence[Memory]) -> State:
-        return _EagerState(self, memories)
+
+@dataclasses.dataclass(frozen=True)
+class _Placed:
+    model: TransformerXL
+    device: str
+    dtype: torch.dtype
 
     def tensor(self, array: NDArray[Any]) -> Tensor:
-        if array.dtype.kind == "f":
-            return torch.tensor(array, **self._place)
-        return torch.tensor(array, device=self._place["device"])
+        dtype = self.dtype if array.dtype.kind == "f" else None
+        return torch.tensor(array, device=self.device, dtype=dtype)
 
     @torch.inference_mode()
     def cluster(self, index: int, hidden: Floats) -> Floats:
@@ -65,58 +66,62 @@ class EagerBackend(Backend):
 
 
 class _EagerPrediction(HiddenPrediction):
-    def __init__(
-        self, backend: EagerBackend, hidden: Tensor, lengths: Ints, targets: Ints | None
-    ) -> None:
-        super().__init__(
-            backend.contract, hidden.float().cpu().numpy(), lengths, targets, backend.cluster
-        )
-        self._backend, self._on_device = backend, hidden
+    def __init__(self, contract: Contract, placed: _Placed, hidden: Tensor, step: Step) -> None:
+        head = Head(contract, placed.cluster)
+        super().__init__(head, hidden.float().cpu().numpy(), step.lengths, step.targets)
+        self._placed, self._on_device = placed, hidden
+        self._has_head = contract.output == "log_probs"
 
     @torch.inference_mode()
     def nll(self) -> Floats:
         """By the reference's own softmax: on its device, and independent of other backends' code."""
-        if self._targets is None or self._backend.contract.output == "hidden":
+        if self._targets is None or not self._has_head:
             return super().nll()
-        losses = self._backend.model.softmax.nll(
-            self._on_device, self._backend.tensor(self._targets)
-        )
+        losses = self._placed.model.softmax.nll(self._on_device, self._placed.tensor(self._targets))
         valid = np.arange(self._targets.shape[1]) < self._lengths[:, None]
         return np.where(valid, losses.cpu().numpy(), np.float32(0))
 
 
-class _EagerState(State):
+class _EagerPool(Pool):
     """The reference has no padding, so rows run together only while they have the same shape."""
 
-    def __init__(self, backend: EagerBackend, memories: Sequence[Memory]) -> None:
-        super().__init__(backend.contract, memories)
-        self._backend = backend
-        # For each row: the layers' memories of the group that it last ran in, and its place there.
-        self._rows = [([backend.tensor(t)[None] for t in memory.tensors], 0) for memory in memories]
+    def __init__(self, contract: Contract, placed: _Placed) -> None:
+        super().__init__(contract)
+        self._placed = placed
+        # For each slot: the layers' memories of the group that it last ran in, and its place there.
+        self._rows: dict[int, tuple[list[Tensor], int]] = {}
 
-    def memory(self, row: int) -> Memory:
-        layers, place = self._rows[row]
-        return Memory(
-            int(self.seen[row]), [layer[place].float().cpu().numpy().copy() for layer in layers]
-        )
+    def _put(self, index: int, memory: Memory) -> None:
+        self._rows[index] = [self._placed.tensor(t)[None] for t in memory.tensors], 0
+
+    def _get(self, index: int, seen: int) -> Memory:
+        layers, place = self._rows[index]
+        return Memory(seen, [layer[place].float().cpu().numpy().copy() for layer in layers])
+
+    def _copy(self, source: int, target: int, seen: int) -> None:
+        self._rows[target] = self._rows[source]  # the reference never writes to a memory
+
+    def _drop(self, index: int) -> None:
+        self._rows.pop(index, None)
 
     @torch.inference_mode()
-    def _step(self, segment: NDArray[Any], lengths: Ints, targets: Ints | None) -> Prediction:
-        model, inputs = self._backend.model, self._backend.tensor(segment)
+    def _step(self, step: Step) -> Prediction:
+        model, inputs = self._placed.model, self._placed.tensor(step.segment)
         groups = defaultdict(list)
-        for row in np.flatnonzero(lengths).tolist():
-            groups[self.contract.remembered(int(self.seen[row])), int(lengths[row])].append(row)
-        hidden = model.content_bias.new_zeros(*segment.shape[:2], model.config.d_model)
+        for row in np.flatnonzero(step.lengths).tolist():
+            groups[self.contract.remembered(step.seen[row]), int(step.lengths[row])].append(row)
+        hidden = model.content_bias.new_zeros(*step.segment.shape[:2], model.config.d_model)
         for (_, length), rows in groups.items():
-            hidden[rows, :length], layers = model(inputs[rows, :length], self._memories_of(rows))
-            for place, row in enumerate(rows):
-                self._rows[row] = layers, place
-        return _EagerPrediction(self._backend, hidden, lengths, targets)
+            slots = [step.slots[row] for row in rows]
+            hidden[rows, :length], layers = model(inputs[rows, :length], self._memories_of(slots))
+            self._rows.update({slot: (layers, place) for place, slot in enumerate(slots)})
+        return _EagerPrediction(self.contract, self._placed, hidden, step)
 
-    def _memories_of(self, rows: list[int]) -> list[Tensor]:
-        entries = [self._rows[row] for row in rows]
+    def _memories_of(self, slots: list[int]) -> list[Tensor]:
+        entries = [self._rows[slot] for slot in slots]
         first = entries[0][0]
-        if len(first[0]) == len(rows) and all(layers is first for layers, _ in entries):
+        in_order = all(layers is first and place == i for i, (layers, place) in enumerate(entries))
+        if in_order and len(first[0]) == len(slots):
             return first  # the same group as last time, so there is nothing to copy
         return [
             torch.stack([layers[i][place] for layers, place in entries]) for i in range(len(first))

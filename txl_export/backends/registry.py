@@ -7,10 +7,11 @@ from pathlib import Path
 
 from txl_export import limits
 from txl_export.backends.backend import Backend
-from txl_export.backends.ort_cpu import OrtBackend
+from txl_export.backends.ort.cpu import OrtBackend
 from txl_export.backends.source import load_source
 from txl_export.bundle import Bundle
 from txl_export.errors import InputError
+from txl_export.machine.cores import default_threads
 
 
 @dataclass(frozen=True)
@@ -18,17 +19,6 @@ class BackendOptions:
     threads: int
     engine: Path | None = None  # the engine's file or folder, for TensorRT
     checkpoint: str | os.PathLike[str] | None = None  # where the checkpoint is now, for eager
-
-
-def default_threads() -> int:
-    """The cores that this process may use, not counting a core's second hardware thread."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.add(siblings.read_text() if siblings.exists() else str(cpu))
-    return len(cores)
 
 
 def _eager(bundle: Bundle, options: BackendOptions, device: str) -> Backend:
@@ -46,7 +36,7 @@ def _tensorrt(bundle: Bundle, options: BackendOptions) -> Backend:
 
 
 def _ort_gpu(bundle: Bundle, options: BackendOptions, *, tensorrt: bool) -> Backend:
-    from txl_export.backends.ort_gpu import OrtGpuBackend
+    from txl_export.backends.ort.gpu import OrtGpuBackend
 
     return OrtGpuBackend(bundle, options.threads, tensorrt=tensorrt)
 

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export.backends.backend import Backend, State
-from txl_export.backends.prediction import Distribution, HiddenPrediction, Prediction, no_head
+from txl_export.backends.distribution import Distribution
+from txl_export.backends.head import Head, no_head
+from txl_export.backends.prediction import HiddenPrediction, Prediction
 from txl_export.backends.trt_buffers import DeviceBlock, StagedBlock, storage_of
 from txl_export.backends.trt_engine import LoadedEngine
 from txl_export.bundle import Bundle, Memory
@@ -28,6 +30,7 @@ _GRAPHS_KEPT = 4
 
 class TensorRtBackend(Backend):
     name = "tensorrt"
+    on_gpu = True
 
     def __init__(self, bundle: Bundle, engine_path: Path) -> None:
         self.contract, self.engine = bundle.contract, Engine(engine_path)
@@ -121,7 +124,7 @@ class _TensorRtState(State):
         self._counts = received.host(NEW + SEEN, length).copy()
         if not self._scores:
             hidden = received.host(contract.output, length).copy()
-            return HiddenPrediction(contract, hidden, lengths, targets, no_head)
+            return HiddenPrediction(Head(contract, no_head), hidden, lengths, targets)
         losses = None if targets is None else received.host(NLL, length).copy()
         return _DevicePrediction(self._backend, self._kept, length, lengths, losses)
 

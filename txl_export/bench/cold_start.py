@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from txl_export.bench.machine import peak_memory_bytes
 from txl_export.bench.timing import random_inputs, recurrent_loop
 from txl_export.errors import UnavailableError
+from txl_export.machine.description import peak_memory_bytes
 from txl_export.streams import Sampler, load
 
 

@@ -15,12 +15,12 @@ from txl_export.backends import Backend, default_threads, open_backend
 from txl_export.backends.registry import check_backend_name
 from txl_export.backends.source import load_source
 from txl_export.bench.cold_start import measure_cold_start
-from txl_export.bench.machine import describe_machine
 from txl_export.bench.report import BenchReport, BenchRow
 from txl_export.bench.timing import MAX_STEPS, Task, time_backends
 from txl_export.bundle import Bundle
 from txl_export.bundle.contract import Precision
 from txl_export.errors import InputError
+from txl_export.machine.description import describe_machine
 from txl_export.optional import installed
 from txl_export.parity import check_parity
 from txl_export.progress import StageProgress, no_stages
@@ -150,7 +150,7 @@ def _baseline(
         notes.append(
             "The checkpoint isn't here, so eager ran on random weights of the same shapes."
         )
-    if rival.device.startswith("CPU"):
+    if not rival.on_gpu:
         return EagerBackend(source.model(), bundle.contract, threads)
     return EagerBackend(
         source.model(),

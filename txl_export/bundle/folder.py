@@ -12,7 +12,7 @@ from txl_export.bundle.contract import Contract
 from txl_export.bundle.integrity import check_file, describe_file, digest_of, external_files
 from txl_export.bundle.manifest import FORMAT, Manifest, Source, holds_only
 from txl_export.errors import InputError
-from txl_export.jsonfile import read_json
+from txl_export.storage.jsonfile import read_json
 from txl_export.text import Tokenizer, tokenizer_from_dict
 
 _REMEDY = "export the bundle again"

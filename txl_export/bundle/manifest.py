@@ -11,7 +11,7 @@ from txl_export.bundle.contract import Contract
 from txl_export.bundle.integrity import digest_of
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.jsonfile import check_format, read_json, write_json
+from txl_export.storage.jsonfile import check_format, read_json, write_json
 from txl_export.version import VERSION
 
 FORMAT = "txl-export bundle"

@@ -14,6 +14,7 @@ Ints = NDArray[np.int64]
 
 MAX_SEEN = 2**62
 
+ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
 # NumPy has no bfloat16, so those rings hold bit patterns.
 _STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
@@ -38,13 +39,18 @@ class Memory:
 
 def to_rings(contract: Contract, memories: Sequence[Memory], capacity: int) -> list[NDArray[Any]]:
     """The graph's memory inputs, one row for each memory."""
-    rings = _zero_rings(contract, len(memories), capacity)
+    rings = zero_rings(contract, len(memories), capacity)
     for row, memory in enumerate(memories):
-        runs = _runs(memory.seen, contract.remembered(memory.seen), capacity) if memory.seen else []
-        for ring, tensor in zip(rings, memory.tensors, strict=True):
-            for slots, states in runs:
-                ring[row, ..., slots, :] = _narrow(tensor[..., states, :], ring.dtype)
+        write_row(contract, rings, row, memory)
     return rings
+
+
+def write_row(contract: Contract, rings: Sequence[NDArray[Any]], row: int, memory: Memory) -> None:
+    """The row has to be zero."""
+    count = contract.remembered(memory.seen)
+    for slots, states in _runs(memory.seen, count, rings[0].shape[-2]) if memory.seen else []:
+        for ring, tensor in zip(rings, memory.tensors, strict=True):
+            ring[row, ..., slots, :] = _narrow(tensor[..., states, :], ring.dtype)
 
 
 def from_rings(contract: Contract, rings: Sequence[NDArray[Any]], row: int, seen: int) -> Memory:
@@ -56,20 +62,22 @@ def from_rings(contract: Contract, rings: Sequence[NDArray[Any]], row: int, seen
     return Memory(seen, [_widen(tensor) for tensor in joined])
 
 
-def resized_rings(
-    contract: Contract, rings: Sequence[NDArray[Any]], counts: Ints, capacity: int
-) -> list[NDArray[Any]]:
-    """The same memories in rings of another capacity. `counts` is each row's tokens seen."""
-    resized = _zero_rings(contract, len(counts), capacity)
-    for row, seen in enumerate(counts.tolist()):
-        tokens = np.arange(seen - min(seen, contract.config.mem_len), seen)
-        old_slots, new_slots = tokens % (rings[0].shape[-2] - 1), tokens % (capacity - 1)
-        for old, new in zip(rings, resized, strict=True):
-            new[row][..., new_slots, :] = old[row][..., old_slots, :]
-    return resized
+def copy_row(
+    contract: Contract, source: Sequence[NDArray[Any]], source_row: int,
+    target: Sequence[NDArray[Any]], target_row: int, seen: int,
+) -> None:  # fmt: skip
+    """One memory into a zero row of rings that may have another capacity."""
+    old_ring, new_ring = source[0].shape[-2] - 1, target[0].shape[-2] - 1
+    token = seen - min(seen, contract.config.mem_len)
+    while token < seen:
+        old, new = token % old_ring, token % new_ring
+        run = min(seen - token, old_ring - old, new_ring - new)
+        for a, b in zip(source, target, strict=True):
+            b[target_row, ..., new : new + run, :] = a[source_row, ..., old : old + run, :]
+        token += run
 
 
-def _zero_rings(contract: Contract, batch: int, capacity: int) -> list[NDArray[Any]]:
+def zero_rings(contract: Contract, batch: int, capacity: int) -> list[NDArray[Any]]:
     # One large block, because NumPy asks for huge pages for those.
     shape = (len(contract.memory_names), batch, *contract.memory_shape(capacity))
     return list(_aligned_zeros(shape, _STORAGE[contract.memory_dtype]))

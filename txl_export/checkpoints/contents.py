@@ -13,7 +13,7 @@ from txl_export.checkpoints.formats.tensor_bundle import read_tensor_bundle
 from txl_export.checkpoints.formats.torch_file import TorchFile
 from txl_export.checkpoints.formats.torch_modules import modules_of, state_dict_of
 from txl_export.errors import InputError
-from txl_export.jsonfile import read_json
+from txl_export.storage.jsonfile import read_json
 
 # Where training scripts put the weights, in a dict that also holds the optimiser and so on.
 _WEIGHTS_KEYS = ("model_state", "state_dict", "model_state_dict", "model")

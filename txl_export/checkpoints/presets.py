@@ -7,8 +7,8 @@ from txl_export.checkpoints.checkpoint import Checkpoint, weight_shapes
 from txl_export.checkpoints.settings import Settings, build_config
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.jsonfile import read_json
 from txl_export.reference.attention import inverse_frequencies
+from txl_export.storage.jsonfile import read_json
 from txl_export.text import ByteTokenizer
 
 _STD = 0.02

@@ -9,7 +9,7 @@ from txl_export.checkpoints.formats.pickles import fields_of
 from txl_export.checkpoints.formats.sniff import sniff
 from txl_export.checkpoints.formats.torch_file import TorchFile
 from txl_export.errors import InputError
-from txl_export.jsonfile import read_json
+from txl_export.storage.jsonfile import read_json
 from txl_export.text import BytePairTokenizer, Tokenizer, tokenizer_from_dict
 from txl_export.text.unicode import TextReader
 

@@ -88,10 +88,10 @@ def bench(
     Lists such as --batch 1,8,32 sweep every combination.
     """
     from txl_export import plots
-    from txl_export.atomic import new_file
     from txl_export.bench import run_benchmark
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
+    from txl_export.storage.atomic import new_file
 
     opened = Bundle(bundle)
     if plot:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from txl_export.atomic import check_writable
 from txl_export.bundle import Bundle, files
 from txl_export.errors import InputError
+from txl_export.storage.atomic import check_writable
 
 
 def check_destinations(

@@ -173,7 +173,7 @@ def _per_token_file(path: Path | None, shape: tuple[int, ...]) -> Iterator[Sink]
     """Losses go straight to their place in the file, so that they never pile up in memory."""
     import numpy as np
 
-    from txl_export.atomic import new_file
+    from txl_export.storage.atomic import new_file
 
     if path is None:
         yield lambda offset, losses: None

@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from txl_export import atomic
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.engine import PLAN, Engine
 from txl_export.engine.builder import BuildJob, run_build
@@ -26,6 +25,7 @@ from txl_export.limits import check_range
 from txl_export.optional import require
 from txl_export.plugin.library import TENSORRT
 from txl_export.progress import StageProgress, no_stages
+from txl_export.storage import atomic
 
 
 @dataclass(frozen=True)

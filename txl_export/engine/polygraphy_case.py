@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from txl_export import atomic
 from txl_export.bundle import Bundle, Memory, files
 from txl_export.bundle.contract import LENGTHS, SEEN
 from txl_export.bundle.engine import TARGETS, Engine
@@ -19,6 +18,7 @@ from txl_export.errors import InputError
 from txl_export.optional import require
 from txl_export.parity import Failure
 from txl_export.plugin.library import RTX
+from txl_export.storage import atomic
 
 Tensors = dict[str, NDArray[Any]]
 

@@ -13,7 +13,7 @@ from txl_export import limits, resources
 from txl_export.bundle import Contract
 from txl_export.bundle.engine import Shapes, engine_io
 from txl_export.errors import InputError
-from txl_export.jsonfile import read_json
+from txl_export.storage.jsonfile import read_json
 
 PARITY_BATCH = 2  # an engine that took fewer streams could never be checked
 _MAX_ELEMENTS = 2**31 - 1  # TensorRT's limit for most tensors

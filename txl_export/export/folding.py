@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from txl_export.bundle.contract import Contract
 from txl_export.export.deployment import Tensors
+from txl_export.kernels.window import Window
 from txl_export.reference import TransformerXL
 from txl_export.reference.model import Layer
 
@@ -13,23 +14,12 @@ from txl_export.reference.model import Layer
 MASKED_SCORE = -30_000.0
 
 
-def max_distance(contract: Contract) -> int:
-    config = contract.config
-    return config.reach if config.same_length else config.mem_len + contract.max_segment_len - 1
-
-
-def last_column(contract: Contract) -> int:
-    """The greatest distance that has a position encoding of its own."""
-    clamp, furthest = contract.config.clamp_len, max_distance(contract)
-    return min(clamp, furthest) if clamp > 0 else furthest
-
-
 def fold_lengths(contract: Contract) -> Tensors:
     return {
         "steps": torch.arange(contract.max_segment_len),
         "mem_len": torch.tensor([contract.config.mem_len]),
-        "max_distance": torch.tensor([max_distance(contract)]),
-        "clamp": torch.tensor([last_column(contract)], dtype=torch.int32),
+        "max_distance": torch.tensor([Window.of(contract).furthest]),
+        "clamp": torch.tensor([Window.of(contract).clamp], dtype=torch.int32),
     }
 
 
@@ -108,7 +98,7 @@ def _position_table(
     The last column scores a key that may not be seen.
     """
     # fp32 angles, as upstream computes them: at long distances their rounding is part of the model.
-    angles = torch.arange(last_column(contract) + 1.0)[None] * inv_freq[:, None]
+    angles = torch.arange(Window.of(contract).clamp + 1.0)[None] * inv_freq[:, None]
     table = (projection @ torch.cat([angles.sin(), angles.cos()])).unflatten(0, bias.shape)
     table = F.pad(torch.cat([table, bias[:, None] @ table], dim=1), (0, 1))
     table[:, -1, -1] = MASKED_SCORE

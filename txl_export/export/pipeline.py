@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from txl_export import limits
-from txl_export.atomic import new_folder
 from txl_export.backends import open_backend
 from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.contract import InputKind, MemoryForm, OutputKind, Precision
@@ -18,12 +17,13 @@ from txl_export.bundle.manifest import Source
 from txl_export.checkpoints import UNKNOWN_LENGTHS_HINT, Checkpoint, load_checkpoint
 from txl_export.errors import CheckError, InputError
 from txl_export.export.graphs import write_graphs
-from txl_export.jsonfile import write_json
 from txl_export.parity import ParityReport, check_parity
 from txl_export.parity.check import check_tolerance
 from txl_export.parity.recording import Recording
 from txl_export.parity.scenario import TURNOVERS, Scenario
 from txl_export.progress import StageProgress, no_stages
+from txl_export.storage.atomic import new_folder
+from txl_export.storage.jsonfile import write_json
 
 _FULL_CHECK_FLOPS = 3e12  # about half a minute of the reference on a small CPU
 

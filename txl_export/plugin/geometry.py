@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 
 from txl_export.bundle.contract import Contract
+from txl_export.bundle.memory import ONNX_TYPES
+from txl_export.kernels.window import Window
 
 NAMESPACE, NAME, VERSION = "txl", "RelativeAttention", "1"
 
@@ -27,8 +29,6 @@ ALIASES = {"new_key_ring": "key_ring", "new_value_ring": "value_ring"}
 OLDEST_SM = 80  # Triton gives older chips no tensor-core instructions
 LARGEST_HEAD = 256
 
-ELEMENT_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}  # ONNX's numbers
-
 
 @dataclass(frozen=True)
 class Geometry:
@@ -45,22 +45,21 @@ class Geometry:
 
     @classmethod
     def of(cls, contract: Contract) -> Geometry:
-        config = contract.config
-        window = config.reach + (0 if config.same_length else contract.max_segment_len - 1)
+        config, window = contract.config, Window.of(contract)
         return cls(
-            element_type=ELEMENT_TYPES[contract.memory_dtype],
+            element_type=ONNX_TYPES[contract.memory_dtype],
             heads=config.n_heads,
             d_head=config.d_head,
             capacity=contract.capacity,
             mem_len=config.mem_len,
-            window=window,
-            clamp=min(config.clamp_len, window) if config.clamp_len > 0 else window,
+            window=window.furthest,
+            clamp=window.clamp,
             zero_start=int(config.zero_start),
         )
 
     @property
     def dtype(self) -> str:
-        return next(name for name, number in ELEMENT_TYPES.items() if number == self.element_type)
+        return next(name for name, number in ONNX_TYPES.items() if number == self.element_type)
 
     @property
     def element_bytes(self) -> int:

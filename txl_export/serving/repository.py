@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import txl_export
 from txl_export import limits
-from txl_export.atomic import new_folder
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.engine import MANIFEST as ENGINE_MANIFEST
 from txl_export.bundle.engine import Engine
@@ -19,6 +18,7 @@ from txl_export.bundle.integrity import describe_file
 from txl_export.bundle.manifest import holds_only, write_sealed
 from txl_export.errors import InputError
 from txl_export.serving.configs import Batching, engine_config, onnx_config, python_config
+from txl_export.storage.atomic import new_folder
 
 _MANIFEST, _FORMAT, _FORMAT_VERSION = "txl-export.json", "txl-export repository", 1
 _MAX_STREAMS, _MAX_IDLE_SECONDS = 1_000_000, 365 * 86_400

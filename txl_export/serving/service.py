@@ -24,7 +24,6 @@ class _Job:
     piece: str | bytes | Ints
     flush: bool
     sampler: Sampler
-    steps: bool  # whether it has tokens to read or to generate
     reply: Reply = field(default_factory=Reply)
     writer: Writer | None = None
 
@@ -46,7 +45,6 @@ class StreamService:
         self._model, self._max_streams = model, max_streams
         self._idle_seconds, self._clock = idle_seconds, clock
         self._streams: OrderedDict[Hashable, _Entry] = OrderedDict()  # the longest idle first
-        self._batched: set[Hashable] = set()
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
@@ -83,7 +81,6 @@ class StreamService:
             for request in requests:
                 if (entry := self._streams.pop(request.stream, None)) and not request.end:
                     self._streams[request.stream] = _Entry(entry.stream, self._clock())
-            self._unbatch_all_but({job.key for job in jobs if job.steps})
             return [job.reply if isinstance(job, _Job) else job for job in outcomes]
 
     def _admit(self, request: Request) -> _Job:
@@ -111,8 +108,7 @@ class StreamService:
             self._model.bundle.require_tokenizer()
         sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
         self._streams[request.stream] = _Entry(stream, self._clock())
-        steps = count + options.max_tokens > 0
-        return _Job(request.stream, options, stream, piece, flush, sampler, steps)
+        return _Job(request.stream, options, stream, piece, flush, sampler)
 
     def _piece(self, request: Request) -> str | bytes | Ints:
         if request.text and len(request.ids):
@@ -127,13 +123,6 @@ class StreamService:
             return request.text.decode()
         except UnicodeDecodeError as error:
             raise InputError("the text is not UTF-8; cut it between characters") from error
-
-    def _unbatch_all_but(self, stepping: set[Hashable]) -> None:
-        """A stream keeps its whole last batch alive, so one that sits out takes its own row away."""
-        for key in self._batched - stepping:
-            if entry := self._streams.get(key):
-                entry.stream = entry.stream.fork()
-        self._batched = stepping if len(stepping) > 1 else set()
 
     def _read(self, jobs: list[_Job]) -> None:
         for score in (True, False):

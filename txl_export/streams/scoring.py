@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from txl_export.backends import Backend
-from txl_export.bundle import Memory
+from txl_export.backends.pool import Slot
 from txl_export.bundle.memory import Floats
 from txl_export.errors import CheckError, InputError
 from txl_export.progress import Progress, no_progress
@@ -87,30 +87,27 @@ def score_corpus(
     offsets, totals, done = [0, *accumulate(counts)], [0.0] * len(documents), 0
     waiting = (index for index, count in enumerate(counts) if count)
     contract.check_batch(batch)
-    active: list[int] = []
-    memories: list[Memory] = []
-    while active := [*active, *islice(waiting, batch - len(active))]:
-        state = backend.load(memories + [Memory.fresh(contract)] * (len(active) - len(memories)))
-        rows = going = list(range(len(active)))
-        while len(going) == len(rows):
-            starts = state.seen.tolist()
-            windows = [
-                corpus.read(documents[i], at, at + segment_len + 1)
-                for i, at in zip(active, starts, strict=True)
-            ]
-            ids, lengths = pad(windows, rows, len(rows))
-            losses = state.step(ids[:, :-1], lengths - 1, ids[:, 1:]).nll()
-            if not np.isfinite(losses).all():
-                raise CheckError(
-                    "a loss is not finite; run txl-export parity on this backend, or use a higher precision"
-                )
-            for index, start, length, row in zip(active, starts, lengths - 1, losses, strict=True):
-                totals[index] += float(row.sum(dtype=np.float64))
-                sink(offsets[index] + start, row[:length])
-                done += int(length)
-            progress(done, offsets[-1])
-            going = [row for row in rows if state.seen[row] < counts[active[row]]]
-        active, memories = [active[row] for row in going], [state.memory(row) for row in going]
+    pool = backend.pool
+    active: dict[int, Slot] = {}
+    while active := active | {i: pool.take() for i in islice(waiting, batch - len(active))}:
+        starts = [slot.seen for slot in active.values()]
+        windows = [
+            corpus.read(documents[i], at, at + segment_len + 1)
+            for i, at in zip(active, starts, strict=True)
+        ]
+        ids, lengths = pad(windows)
+        inputs, targets = np.ascontiguousarray(ids[:, :-1]), np.ascontiguousarray(ids[:, 1:])
+        losses = pool.step(list(active.values()), inputs, lengths - 1, targets).nll()
+        if not np.isfinite(losses).all():
+            raise CheckError(
+                "a loss is not finite; run txl-export parity on this backend, or use a higher precision"
+            )
+        for index, start, length, row in zip(active, starts, lengths - 1, losses, strict=True):
+            totals[index] += float(row.sum(dtype=np.float64))
+            sink(offsets[index] + start, row[:length])
+            done += int(length)
+        progress(done, offsets[-1])
+        active = {index: slot for index, slot in active.items() if slot.seen < counts[index]}
     return [
         Score(count, total, d.characters and d.characters * count / max(d.length, 1), d.unknown)
         for d, count, total in zip(documents, counts, totals, strict=True)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from txl_export.atomic import new_file
 from txl_export.backends import Distribution
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import MAX_SEEN, Floats
 from txl_export.errors import InputError
-from txl_export.jsonfile import check_format, parse_json
 from txl_export.limits import check_range
+from txl_export.storage.atomic import new_file
+from txl_export.storage.jsonfile import check_format, parse_json
 from txl_export.text.tokenizer import HeldText
 
 FORMAT = "txl-export state"

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from txl_export import limits
 from txl_export.errors import InputError
-from txl_export.jsonfile import parse_json
+from txl_export.storage.jsonfile import parse_json
 from txl_export.streams.corpus import Corpus, Document
 from txl_export.text import ByteTokenizer, Tokenizer
 from txl_export.text.unicode import TextReader

@@ -1,36 +1,28 @@
-"""Steps any set of streams as one batch, copying memories only when that set changes."""
+"""Steps any set of streams as one batch, each in its own slot of the backend's pool."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from txl_export.backends import Backend, Distribution, State
+from txl_export.backends import Backend, Distribution
+from txl_export.backends.pool import Slot
 from txl_export.bundle import Memory
-from txl_export.bundle.memory import Floats
+from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import InputError
 
 Want = Literal["nothing", "nll", "hidden"]
 
 
 @dataclass(eq=False)
-class _Batch:
-    state: State
-    # Streams that once stepped together may later be used from different threads.
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-
-@dataclass(eq=False)
 class Cursor:
-    """Where a stream has got to: its memory, alone or as a row of a batch, and what comes next."""
+    """Where a stream has got to: the slot that holds its memory, and what comes next."""
 
-    place: Memory | tuple[_Batch, int]
+    slot: Slot
     upcoming: Callable[[], Distribution] | None = None
     mid_piece: bool = False  # still set afterwards only if reading was interrupted
 
@@ -42,21 +34,15 @@ class Cursor:
 
     @property
     def seen(self) -> int:
-        if isinstance(self.place, Memory):
-            return self.place.seen
-        batch, row = self.place
-        return int(batch.state.seen[row])
+        return self.slot.seen
 
     def memory(self) -> Memory:
         self.check_whole()
-        return self.memory_so_far()
+        return self.slot.pool.memory(self.slot)
 
-    def memory_so_far(self) -> Memory:
-        if isinstance(self.place, Memory):
-            return self.place
-        batch, row = self.place
-        with batch.lock:
-            return batch.state.memory(row)
+    def fork(self) -> Cursor:
+        self.check_whole()
+        return Cursor(self.slot.pool.fork(self.slot), self.upcoming)
 
 
 def advance(
@@ -78,57 +64,31 @@ def advance(
 
     for start in range(0, max(map(len, pieces), default=0), segment_len):
         active = [i for i, piece in enumerate(pieces) if len(piece) > start]
-        parts = [pieces[i][start : start + segment_len] for i in active]
-        with _together(backend, [cursors[i] for i in active]) as (state, rows):
-            segment, lengths = pad(parts, rows, len(state.seen))
-            targets = None
-            if want == "nll":
-                following = [pieces[i][start + 1 : start + segment_len + 1] for i in active]
-                targets, counts = pad(following, rows, len(state.seen), segment.shape[1])
-                targets = targets if counts.any() else None
-            for i in active:
-                cursors[i].mid_piece = True
-            prediction = state.step(segment, lengths, targets)
-            if targets is not None or want == "hidden":
-                values, counts = (
-                    (prediction.hidden(), lengths)
-                    if targets is None
-                    else (prediction.nll(), counts)
-                )
-                for i, row in zip(active, rows, strict=True):
-                    results[i].append(values[row, : counts[row]].copy())
-            for i, row in zip(active, rows, strict=True):
-                if len(pieces[i]) <= start + segment_len and backend.contract.output == "log_probs":
-                    cursors[i].upcoming = prediction.next_token_later(row)
+        segment, lengths = pad([pieces[i][start : start + segment_len] for i in active])
+        targets = None
+        if want == "nll":
+            following = [pieces[i][start + 1 : start + segment_len + 1] for i in active]
+            targets, counts = pad(following, segment.shape[1])
+            targets = targets if counts.any() else None
+        for i in active:
+            cursors[i].mid_piece = True
+        prediction = backend.pool.step([cursors[i].slot for i in active], segment, lengths, targets)
+        if targets is not None or want == "hidden":
+            values, counts = (
+                (prediction.hidden(), lengths) if targets is None else (prediction.nll(), counts)
+            )
+            for row, i in enumerate(active):
+                results[i].append(values[row, : counts[row]].copy())
+        for row, i in enumerate(active):
+            if len(pieces[i]) <= start + segment_len and backend.contract.output == "log_probs":
+                cursors[i].upcoming = prediction.next_token_later(row)
     return [np.concatenate(result) for result in results]
 
 
-def pad(
-    parts: Sequence[NDArray[Any]], rows: Sequence[int], batch: int, width: int | None = None
-) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def pad(parts: Sequence[NDArray[Any]], width: int | None = None) -> tuple[NDArray[Any], Ints]:
     """The parts as rows of a zero-padded batch, and each row's length."""
-    lengths = np.zeros(batch, np.int64)
-    lengths[list(rows)] = [len(part) for part in parts]
-    padded = np.zeros((batch, width or lengths.max(), *parts[0].shape[1:]), parts[0].dtype)
-    for row, part in zip(rows, parts, strict=True):
+    lengths = np.array([len(part) for part in parts], np.int64)
+    padded = np.zeros((len(parts), width or lengths.max(), *parts[0].shape[1:]), parts[0].dtype)
+    for row, part in enumerate(parts):
         padded[row, : len(part)] = part
     return padded, lengths
-
-
-@contextmanager
-def _together(backend: Backend, cursors: list[Cursor]) -> Iterator[tuple[State, list[int]]]:
-    """One state that holds all the cursors. Idle rows cost time too, so at most half may be."""
-    places = [cursor.place for cursor in cursors if not isinstance(cursor.place, Memory)]
-    batches = {batch for batch, _ in places}
-    if (
-        len(places) < len(cursors)
-        or len(batches) > 1
-        or 2 * len(places) <= len(places[0][0].state.seen)
-    ):
-        batch = _Batch(backend.load([cursor.memory_so_far() for cursor in cursors]))
-        places = [(batch, row) for row in range(len(cursors))]
-        for cursor, place in zip(cursors, places, strict=True):
-            cursor.place = place
-    batch = places[0][0]
-    with batch.lock:
-        yield batch.state, [row for _, row in places]

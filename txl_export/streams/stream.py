@@ -148,7 +148,7 @@ class Stream:
         """An independent stream that has read the same."""
         with self._lock:
             twin = Stream(self._runner, self._raw)
-            twin._cursor = Cursor(self._cursor.memory(), self._cursor.upcoming)
+            twin._cursor = self._cursor.fork()
             twin._held, twin._last_token = self._held, self._last_token
             return twin
 
@@ -194,7 +194,8 @@ class Stream:
         )
         start = snapshot or fresh
         upcoming = start.upcoming
-        self._cursor = Cursor(start.memory, None if upcoming is None else lambda: upcoming)
+        slot = self._runner.backend.pool.take(start.memory)
+        self._cursor = Cursor(slot, None if upcoming is None else lambda: upcoming)
         self._held, self._last_token, self._unknown = start.held, start.last_token, 0
 
     def _check_predicts(self) -> None:

@@ -8,7 +8,6 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from txl_export import atomic
 from txl_export.checkpoints.checkpoint import Checkpoint, LengthsOrigin, weight_shapes
 from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.contents import Contents
@@ -16,7 +15,8 @@ from txl_export.checkpoints.settings import Options, build_config, settings_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.jsonfile import check_format, read_json, write_json
+from txl_export.storage import atomic
+from txl_export.storage.jsonfile import check_format, read_json, write_json
 
 NAME = "txl-export"
 FORMAT = "txl-export-checkpoint"

@@ -27,8 +27,8 @@ _PROBE_SECONDS = 120
 # ONNX Runtime lists providers whose libraries are absent, so only a session tells. The bytes are
 # a graph with one Relu node.
 _PROVIDER_PROBE = """
-from txl_export.backends.ort_gpu import preload_libraries
-from txl_export.backends.ort_session import runtime
+from txl_export.backends.ort.gpu import preload_libraries
+from txl_export.backends.ort.session import runtime
 graph = bytes.fromhex({graph!r})
 if {provider!r} != "CPUExecutionProvider":
     preload_libraries()

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from txl_export.backends import default_threads
+from txl_export.machine.cores import default_threads
 from txl_export.version import VERSION
 
 _VECTOR_UNITS = ("avx2", "avx512f", "avx512_vnni", "amx_int8")

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import io
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export.backends.backend import Backend, State
-from txl_export.backends.ort_session import open_session, runtime
+from txl_export.backends.head import Head
+from txl_export.backends.ort.clusters import ClusterSessions
+from txl_export.backends.ort.session import open_session, runtime
 from txl_export.backends.prediction import HiddenPrediction, Prediction
 from txl_export.bundle import Bundle, Memory, files
 from txl_export.bundle.contract import LENGTHS, NEW, SEEN
-from txl_export.bundle.memory import Floats, Ints, from_rings, to_rings
+from txl_export.bundle.memory import Ints, from_rings, to_rings
 from txl_export.errors import UnavailableError
 from txl_export.plugin.cuda import find_gpu
 
@@ -28,6 +29,8 @@ _DEVICE = "cuda"
 
 class OrtGpuBackend(Backend):
     """Runs body_gpu.onnx, and then only those clusters of the vocabulary that are needed."""
+
+    on_gpu = True
 
     def __init__(self, bundle: Bundle, threads: int, *, tensorrt: bool) -> None:
         self.contract, self._bundle, self._threads = bundle.contract, bundle, threads
@@ -48,18 +51,11 @@ class OrtGpuBackend(Backend):
         # The CUDA provider's ScatterND works in place. TensorRT promises no such thing.
         self.in_place = not tensorrt
         self.device = gpu.name if (gpu := find_gpu()) else "CUDA device 0"
-        self._clusters: dict[int, Any] = {}
-        self._opening = threading.Lock()
+        # Always on the CUDA provider: the row count varies, and TensorRT would rebuild for each.
+        self.head = Head(self.contract, ClusterSessions(bundle, threads, [_CUDA]))
 
     def load(self, memories: Sequence[Memory]) -> State:
         return _OrtGpuState(self, memories)
-
-    def cluster(self, index: int, hidden: Floats) -> Floats:
-        """Always on the CUDA provider: the row count varies, and TensorRT would rebuild for each."""
-        with self._opening:
-            if index not in self._clusters:
-                self._clusters[index] = self._open(files.cluster(index), [_CUDA])
-        return self._clusters[index].run(None, {"hidden": hidden})[0]
 
     def _open(self, name: str, providers: list[Any]) -> Any:
         return open_session(self._bundle.path(name), self._threads, providers)
@@ -98,7 +94,7 @@ class _OrtGpuState(State):
         binding.synchronize_outputs()
         self._counts = counts
         self._turns.reverse()
-        return HiddenPrediction(contract, hidden, lengths, targets, self._backend.cluster)
+        return HiddenPrediction(self._backend.head, hidden, lengths, targets)
 
     def _binding(self, old: list[Any], new: list[Any]) -> Any:
         binding = self._backend.session.io_binding()
