@@ -26,6 +26,7 @@ class Backend(ABC):
     device: str  # for reports, such as "CPU, 2 threads"
     contract: Contract
     on_gpu: bool = False
+    memory_precision: str | None = None  # where a backend lets it be chosen
 
     @functools.cached_property
     def pool(self) -> Pool:

@@ -19,6 +19,7 @@ class BackendOptions:
     threads: int
     engine: Path | None = None  # the engine's file or folder, for TensorRT
     checkpoint: str | os.PathLike[str] | None = None  # where the checkpoint is now, for eager
+    memory_precision: str | None = None  # for the fused backend
 
 
 def _eager(bundle: Bundle, options: BackendOptions, device: str) -> Backend:
@@ -65,6 +66,7 @@ def open_backend(
     threads: int | None = None,
     engine: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    memory_precision: str | None = None,
 ) -> Backend:
     """The default is TensorRT if an engine is given, and ONNX Runtime on the CPU otherwise."""
     name = check_backend_name(name or ("tensorrt" if engine else "onnxruntime"))
@@ -74,5 +76,6 @@ def open_backend(
         "threads", default_threads() if threads is None else threads, 1, limits.MAX_THREADS
     )
     return BACKENDS[name](
-        bundle, BackendOptions(threads, Path(engine) if engine else None, checkpoint)
+        bundle,
+        BackendOptions(threads, Path(engine) if engine else None, checkpoint, memory_precision),
     )
