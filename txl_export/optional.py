@@ -7,6 +7,17 @@ from types import ModuleType
 from txl_export.errors import UnavailableError
 
 
+class PackageError(UnavailableError):
+    """A gap that one command mends."""
+
+    def __init__(self, problem: str, command: str) -> None:
+        super().__init__(problem, command)
+        self.problem, self.command = problem, command
+
+    def __str__(self) -> str:
+        return f"{self.problem}; run: {self.command}"
+
+
 def installed(module: str) -> bool:
     return find_spec(module) is not None
 
@@ -16,6 +27,6 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UnavailableError(
-            f"{purpose} needs {module} ({error}); run: pip install {package or module}"
+        raise PackageError(
+            f"{purpose} needs {module} ({error})", f"pip install {package or module}"
         ) from error

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.cli.running import run
-from txl_export import UnavailableError, diagnose
+from txl_export import diagnose
 from txl_export.engine import builder_installed
 from txl_export.machine import doctor
+from txl_export.optional import PackageError
 
 EVERYTHING = {"torch", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "tensorrt", "polygraphy"}
 EVERYTHING |= {"triton"}
@@ -38,7 +39,7 @@ def gaps(monkeypatch):
         monkeypatch.setattr(doctor, "installed", lambda module: module in modules)
         monkeypatch.setattr(doctor, "installed_libraries", lambda: modules & {"tensorrt"})
         monkeypatch.setattr(doctor, "_version", lambda name: "1" if name in packages else None)
-        monkeypatch.setattr(doctor, "_probe", lambda code, remedy: lambda: None)
+        monkeypatch.setattr(doctor, "_probe", lambda *_: lambda: None)
         return {c.name: c.remedy for c in diagnose().capabilities if not c.works}
 
     return on
@@ -61,7 +62,7 @@ def test_the_text_report_has_the_gpu_and_the_remedies(gaps):
 
 def test_a_driver_without_its_bindings_is_not_called_a_missing_gpu(gaps, monkeypatch):
     def no_bindings():
-        raise UnavailableError("running on a GPU needs cuda; run: pip install cuda-bindings")
+        raise PackageError("running on a GPU needs cuda", "pip install cuda-bindings")
 
     gaps()
     monkeypatch.setattr(doctor, "require_gpu", no_bindings)
@@ -74,9 +75,11 @@ def test_a_driver_without_its_bindings_is_not_called_a_missing_gpu(gaps, monkeyp
 @pytest.mark.parametrize(
     ("code", "problem"),
     [
-        ("import os; os._exit(7)", "it ended with status 7"),
-        ("assert False, 'no cuDNN'", "no cuDNN"),
+        ("import os; os._exit(7)", "it ended with status 7 (no message)"),
+        ("raise ImportError('no cuDNN')", "it ended with status 1 (ImportError: no cuDNN)"),
+        ("import time; time.sleep(60)", "it gave no answer in 5 seconds (no message)"),
     ],
 )
-def test_a_library_that_dies_while_it_loads_is_a_gap(code, problem):
-    assert doctor._probe(code, "reinstall")() == doctor.Gap(problem, "reinstall")
+def test_a_library_that_dies_while_it_loads_is_a_gap(monkeypatch, code, problem):
+    monkeypatch.setattr(doctor, "_PROBE_SECONDS", 5 if "sleep" in code else 120)
+    assert doctor._probe("reinstall", exec, code)() == doctor.Gap(problem, "reinstall")

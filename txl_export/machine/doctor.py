@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import platform
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from txl_export.errors import UnavailableError
-from txl_export.optional import installed
+from txl_export.errors import TxlError, UnavailableError
+from txl_export.machine.child import ChildDied, run_in_child
+from txl_export.machine.onnx_runtime import load_onnxruntime
+from txl_export.optional import PackageError, installed, require
 from txl_export.plugin.cuda import Gpu, require_gpu
 from txl_export.plugin.geometry import OLDEST_SM
-from txl_export.plugin.library import PACKAGES, RTX, TENSORRT, installed_libraries
+from txl_export.plugin.library import PACKAGES, RTX, TENSORRT, installed_libraries, load_library
 from txl_export.version import VERSION
 
 _LISTED = (
@@ -24,18 +24,7 @@ _LISTED = (
     "tensorrt", "tensorrt-rtx", "polygraphy", "triton", "cuda-bindings",
 )  # fmt: skip
 _PROBE_SECONDS = 120
-# ONNX Runtime lists providers whose libraries are absent, so only a session tells. The bytes are
-# a graph with one Relu node.
-_PROVIDER_PROBE = """
-from txl_export.backends.ort.gpu import preload_libraries
-from txl_export.backends.ort.session import runtime
-graph = bytes.fromhex({graph!r})
-if {provider!r} != "CPUExecutionProvider":
-    preload_libraries()
-session = runtime().InferenceSession(graph, providers=[{provider!r}], enable_fallback=False)
-assert session.get_providers()[0] == {provider!r}, "its libraries didn't load"
-"""
-_RELU = (
+_RELU = bytes.fromhex(  # a graph with one node
     "08083a350a0e0a0178120179220452656c753a001201675a0f0a0178120a0a08080112"
     "040a020801620f0a0179120a0a08080112040a02080142040a001012"
 )
@@ -71,7 +60,7 @@ Check = Callable[[], Gap | None]
 
 def diagnose() -> Diagnosis:
     packages = {name: _version(name) for name in _LISTED}
-    gpu, no_gpu = _find_gpu()
+    gpu, no_gpu, no_driver = _find_gpu()
     present = installed_libraries()
     library = TENSORRT if gpu and (TENSORRT in present or RTX not in present) else RTX
 
@@ -80,7 +69,7 @@ def diagnose() -> Diagnosis:
 
     def has_driver() -> Gap | None:
         """PyTorch and ONNX Runtime reach the GPU without cuda-bindings."""
-        return None if no_gpu and "cuda-bindings" in no_gpu.remedy else no_gpu
+        return no_driver
 
     def one_runtime() -> Gap | None:
         if not (packages["onnxruntime"] and packages["onnxruntime-gpu"]):
@@ -101,10 +90,7 @@ def diagnose() -> Diagnosis:
     ]
     on_cpu = [_modules("onnxruntime", "onnxruntime"), one_runtime]
     on_cuda = [has_driver, *on_cpu, _provider("CUDA", "pip install 'onnxruntime-gpu[cuda,cudnn]'")]
-    torch_cuda = _probe(
-        "import torch; assert torch.cuda.is_available(), 'this PyTorch has no working CUDA'",
-        "pip install --force-reinstall torch",
-    )
+    torch_cuda = _probe("pip install --force-reinstall torch", _torch_sees_gpu)
     checks: dict[str, list[Check]] = {
         "export": [
             _modules("torch onnx onnx-ir onnxscript", "torch", "onnx", "onnx_ir", "onnxscript"),
@@ -149,15 +135,18 @@ def _run(checks: dict[str, list[Check]]) -> list[Capability]:
     return capabilities
 
 
-def _find_gpu() -> tuple[Gpu | None, Gap | None]:
+def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:
+    """The GPU, what keeps us from it, and what keeps every other library from it too."""
     try:
-        return require_gpu(), None
+        return require_gpu(), None, None
     except UnavailableError as error:
         if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
-            return None, Gap("no NVIDIA driver was found", "use a machine with an NVIDIA GPU")
-        problem, _, command = str(error).partition("; run: ")
-        mends = command.startswith("pip")
-        return None, Gap(problem, command if mends else "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+            gap = Gap("no NVIDIA driver was found", "use a machine with an NVIDIA GPU")
+        elif isinstance(error, PackageError):
+            return None, Gap(error.problem, error.command), None
+        else:
+            gap = Gap("the driver found no usable GPU", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        return None, gap, gap
 
 
 def _version(package: str) -> str | None:
@@ -176,32 +165,42 @@ def _modules(package: str, *modules: str) -> Check:
 
 
 def _loads(library: str) -> Check:
-    code = f"from txl_export.plugin.library import load_library; load_library({library!r})"
-    return _probe(code, f"pip install -U --force-reinstall {PACKAGES[library]}")
+    remedy = f"pip install -U --force-reinstall {PACKAGES[library]}"
+    return _probe(remedy, _load_library, library)
 
 
 def _provider(prefix: str, remedy: str) -> Check:
-    return _probe(
-        _PROVIDER_PROBE.format(graph=_RELU, provider=f"{prefix}ExecutionProvider"), remedy
-    )
+    return _probe(remedy, _open_provider, f"{prefix}ExecutionProvider")
 
 
-def _probe(code: str, remedy: str) -> Check:
-    """In a process of its own, because a broken library can abort or hang."""
+def _probe(remedy: str, trial: Callable[..., str | None], *arguments: Any) -> Check:
+    """`trial` returns the problem. It gets a process, because a broken library can abort or hang."""
 
     def check() -> Gap | None:
-        command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}\n{code}"]
         try:
-            ended = subprocess.run(
-                command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
-            )
-        except subprocess.TimeoutExpired:
-            return Gap(f"it didn't load in {_PROBE_SECONDS} seconds", remedy)
-        if not ended.returncode:
-            return None
-        last_line = (
-            ended.stderr.strip() or f"it ended with status {ended.returncode}"
-        ).splitlines()[-1]
-        return Gap(last_line.removeprefix("AssertionError: ")[:200], remedy)
+            problem = run_in_child(trial, *arguments, seconds=_PROBE_SECONDS)
+        except PackageError as error:
+            return Gap(error.problem, error.command)
+        except ChildDied as died:
+            problem = f"it {died}"
+        except (TxlError, OSError) as error:
+            problem = str(error)
+        return Gap(problem[:300], remedy) if problem else None
 
     return check
+
+
+def _load_library(library: str) -> None:
+    load_library(library)
+
+
+def _open_provider(provider: str) -> str | None:
+    """ONNX Runtime lists providers whose libraries are absent, so only a session tells."""
+    onnxruntime = load_onnxruntime(gpu=provider != "CPUExecutionProvider")
+    session = onnxruntime.InferenceSession(_RELU, providers=[provider], enable_fallback=False)
+    return None if session.get_providers()[0] == provider else "its libraries didn't load"
+
+
+def _torch_sees_gpu() -> str | None:
+    works = require("torch", "this backend").cuda.is_available()
+    return None if works else "this PyTorch has no working CUDA"

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import io
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +18,7 @@ from txl_export.bundle import Bundle, Memory, files
 from txl_export.bundle.contract import LENGTHS, NEW, SEEN
 from txl_export.bundle.memory import Ints, from_rings, to_rings
 from txl_export.errors import UnavailableError
+from txl_export.machine.onnx_runtime import load_onnxruntime
 from txl_export.plugin.cuda import find_gpu
 
 _CUDA = ("CUDAExecutionProvider", {"use_tf32": "0"})  # fp32 means fp32
@@ -40,7 +38,7 @@ class OrtGpuBackend(Backend):
                 f"{self.name} would run part of a {self.contract.precision} bundle on the CPU; "
                 "export in fp16, or build an engine and give --engine"
             )
-        preload_libraries()
+        load_onnxruntime(gpu=True)
         providers: list[Any] = [_CUDA]
         if tensorrt:
             os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # this provider has no such option
@@ -102,11 +100,3 @@ class _OrtGpuState(State):
             binding.bind_ortvalue_input(name, source)
             binding.bind_ortvalue_output(NEW + name, result)
         return binding
-
-
-def preload_libraries() -> None:
-    """CUDA, cuDNN and TensorRT from wheels lie where the loader doesn't look."""
-    with contextlib.redirect_stdout(io.StringIO()):  # it prints a line for each one that is absent
-        runtime().preload_dlls()
-    with contextlib.suppress(ImportError):
-        importlib.import_module("tensorrt_libs")

@@ -1,22 +1,16 @@
 """Opens ONNX Runtime sessions, and makes sure that they run where they were asked to."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from txl_export.errors import UnavailableError
-from txl_export.optional import require
+from txl_export.machine.onnx_runtime import FATAL_ONLY, load_onnxruntime
 
 CPU = "CPUExecutionProvider"
-_FATAL_ONLY = 4  # its errors reach us as exceptions too
 
 
 def runtime() -> Any:
-    # It has to be set before the library starts. A user's own setting wins.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    onnxruntime = require("onnxruntime", "running a bundle")
-    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
-    return onnxruntime
+    return load_onnxruntime()
 
 
 def open_session(graph: Path, threads: int, providers: list[Any] | None = None) -> Any:
@@ -29,7 +23,7 @@ def open_session(graph: Path, threads: int, providers: list[Any] | None = None) 
         )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     options.enable_mem_pattern = False  # it holds a second set of temporaries, and saves no time
     # The body and each cluster have their own threads, which must not spin while another runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
