@@ -104,15 +104,20 @@ def load(
     engine: str | os.PathLike[str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     segment_len: int | None = None,
+    memory_precision: str | None = None,
 ) -> Model:
-    """Open a bundle on a backend: ONNX Runtime on the CPU, unless another or an engine is named."""
+    """Open a bundle on a backend. With no name, `Model.backend.name` says which was chosen."""
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     bundle.contract.check_segment_len(segment_len)
-    return Model(
+    opened = open_backend(
         bundle,
-        open_backend(bundle, backend, threads=threads, engine=engine, checkpoint=checkpoint),
-        segment_len,
+        backend,
+        threads=threads,
+        engine=engine,
+        checkpoint=checkpoint,
+        memory_precision=memory_precision,
     )
+    return Model(bundle, opened, segment_len)
 
 
 def _add(corpus: Corpus, name: str, document: Piece, raw: bool | None) -> Document:
