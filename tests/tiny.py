@@ -6,6 +6,22 @@ from txl_export.checkpoints.checkpoint import Checkpoint
 from txl_export.config import ModelConfig
 from txl_export.reference import TransformerXL
 
+# A model of each kind that the options exist for, as changes for `tiny_checkpoint`.
+FORK = {"activation": "gelu_tanh", "pre_norm": True, "final_norm": True, "attention_bias": True}
+XLNET = {
+    "activation": "gelu", "scale_embeddings": False, "untied_biases": True, "same_length": False,
+    "bidirectional": True, "token_types": True, "clamp_len": 4,
+    "output_widths": (32, 3), "output_activations": ("tanh", "none"),
+}  # fmt: skip
+AGENT = {
+    "vocab_size": 0, "pre_norm": True, "zero_start": True, "same_length": False,
+    "gated": True, "attention_relu": True, "feed_forward_relu": True,
+    "d_input": 5, "side_inputs": 2,
+    "input_widths": (24, 32), "input_activations": ("tanh", "none"),
+    "output_widths": (4,), "output_activations": ("none",),
+    "output_names": ("logits", "value"), "output_sizes": (3, 1),
+}  # fmt: skip
+
 
 def tiny_config(**changes):
     sizes = {
@@ -28,7 +44,16 @@ def tiny_checkpoint(seed=0, tokenizer=None, **changes):
         if name != "inv_freq":
             noise = 0.2 * torch.randn(tensor.shape, generator=generator)
             weights[name] = noise + name.endswith("norm.weight")
-    return Checkpoint(config, weights, "txl-export", "tiny", "evaluation", tokenizer, True)
+    return Checkpoint(
+        config,
+        weights,
+        "txl-export",
+        "tiny",
+        "evaluation",
+        tokenizer,
+        True,
+        has_head=config.predicts_tokens,
+    )
 
 
 def reference_nll(model, tokens, segment_len):

@@ -110,10 +110,15 @@ class _EagerPool(Pool):
         groups = defaultdict(list)
         for row in np.flatnonzero(step.lengths).tolist():
             groups[self.contract.remembered(step.seen[row]), int(step.lengths[row])].append(row)
-        hidden = model.content_bias.new_zeros(*step.segment.shape[:2], model.config.d_model)
+        hidden = model.content_bias.new_zeros(*step.segment.shape[:2], self.contract.hidden_width)
+        types = None if step.token_types is None else self._placed.tensor(step.token_types)
         for (_, length), rows in groups.items():
             slots = [step.slots[row] for row in rows]
-            hidden[rows, :length], layers = model(inputs[rows, :length], self._memories_of(slots))
+            hidden[rows, :length], layers = model(
+                inputs[rows, :length],
+                self._memories_of(slots),
+                None if types is None else types[rows, :length],
+            )
             self._rows.update({slot: (layers, place) for place, slot in enumerate(slots)})
         return _EagerPrediction(self.contract, self._placed, hidden, step)
 

@@ -22,12 +22,12 @@ def check_ids(values: ArrayLike, vocab_size: int) -> Ints:
     return np.asarray(ids, np.int64, order="C")
 
 
-def check_embeddings(values: ArrayLike, d_model: int) -> Floats:
+def check_embeddings(values: ArrayLike, width: int) -> Floats:
     embeddings = _array(values, "embeddings")
-    if embeddings.dtype.kind != "f" or embeddings.shape[-1:] != (d_model,):
+    if embeddings.dtype.kind != "f" or embeddings.shape[-1:] != (width,):
         raise InputError(
             f"this model takes embeddings, not {embeddings.dtype} of shape {embeddings.shape}; "
-            f"give floats whose last axis is {d_model}"
+            f"give floats whose last axis is {width}"
         )
     with np.errstate(over="ignore"):
         narrowed = np.ascontiguousarray(embeddings, np.float32)
@@ -39,12 +39,12 @@ def check_embeddings(values: ArrayLike, d_model: int) -> Floats:
 
 
 def check_inputs(contract: Contract, values: ArrayLike, axes: tuple[str, ...]) -> NDArray[Any]:
-    """Ids with these axes, or embeddings with d_model after them, as the graph wants."""
+    """Ids with these axes, or embeddings with their width after them, as the graph wants."""
     inputs: NDArray[Any]
     if contract.input == "tokens":
         inputs = check_ids(values, contract.config.vocab_size)
     else:
-        inputs, axes = check_embeddings(values, contract.config.d_model), (*axes, "d_model")
+        inputs, axes = check_embeddings(values, contract.input_width), (*axes, "width")
     if inputs.ndim != len(axes):
         raise InputError(
             f"the {contract.input} have shape {inputs.shape}; give [{', '.join(axes)}]"
@@ -71,6 +71,18 @@ def check_lengths(values: ArrayLike | None, batch: int, length: int) -> Ints:
             f"lengths don't fit the segment; give {batch} of them, each from 0 to {length}"
         )
     return lengths.astype(np.int64)
+
+
+def check_token_types(contract: Contract, values: ArrayLike, shape: tuple[int, ...]) -> Ints:
+    """One for each token. They are only compared, so any small numbers will do."""
+    if not contract.config.token_types:
+        raise InputError("this model has no token types; leave them out")
+    types = _whole_numbers(values, "token types")
+    if types.shape != shape or (types.size and not 0 <= types.min() <= types.max() < 2**31):
+        raise InputError(
+            f"the token types don't fit; give whole numbers from 0 up, of shape {list(shape)}"
+        )
+    return np.asarray(types, np.int64, order="C")
 
 
 def check_memory(contract: Contract, memory: Memory) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from txl_export import limits
 from txl_export.config import ModelConfig
+from txl_export.config.ends import check_choice
 from txl_export.errors import InputError
 
 MemoryForm = Literal["kv", "hidden"]
@@ -16,7 +17,7 @@ InputKind = Literal["tokens", "embeddings"]
 OutputKind = Literal["log_probs", "hidden"]
 
 BATCH, LENGTH = "batch", "length"
-LENGTHS, SEEN = "lengths", "seen"
+LENGTHS, SEEN, TOKEN_TYPES = "lengths", "seen", "token_types"
 NEW = "new_"  # a prefix, so that inputs and outputs sort in the same order
 _SHORTEST_DEFAULT_MAXIMUM = 64
 _CHOICES = ("max_segment_len", "memory", "precision", "input", "output")
@@ -56,15 +57,36 @@ class Contract:
             "output": OutputKind,
         }
         for name, allowed in choices.items():
-            if getattr(self, name) not in get_args(allowed):
-                raise InputError(
-                    f"{name} is {getattr(self, name)!r}; give one of {', '.join(get_args(allowed))}"
-                )
+            check_choice(name, getattr(self, name), get_args(allowed))
+        if self.input == "tokens" and not self.config.vocab_size:
+            raise InputError("this model has no vocabulary; give --input-kind embeddings")
+        if self.output == "log_probs" and not self.config.predicts_tokens:
+            raise InputError("this model doesn't predict the next token; give --output-kind hidden")
 
     @classmethod
     def default(cls, config: ModelConfig) -> Contract:
         """Training segments can be very short, so the maximum is never less than a useful one."""
-        return cls(config, max(config.segment_len, _SHORTEST_DEFAULT_MAXIMUM))
+        return cls(
+            config,
+            max(config.segment_len, _SHORTEST_DEFAULT_MAXIMUM),
+            input="tokens" if config.vocab_size else "embeddings",
+            output="log_probs" if config.predicts_tokens else "hidden",
+        )
+
+    @property
+    def input_width(self) -> int:
+        """Of the vectors that a graph reads in place of ids."""
+        return self.config.input_width
+
+    @property
+    def hidden_width(self) -> int:
+        """Of the body's last values: after any final norm and dense output layers."""
+        return self.config.hidden_width
+
+    @property
+    def output_width(self) -> int:
+        """Of model.onnx's first output."""
+        return self.config.vocab_size if self.output == "log_probs" else self.hidden_width
 
     @property
     def memory_dtype(self) -> str:
@@ -117,14 +139,14 @@ class Contract:
         if self.input == "tokens":
             segment = TensorSpec("tokens", "int64", (BATCH, LENGTH))
         else:
-            segment = TensorSpec("embeddings", "float32", (BATCH, LENGTH, self.config.d_model))
-        return [segment, TensorSpec(LENGTHS, "int64", (BATCH, 1)), *self.states]
+            segment = TensorSpec("embeddings", "float32", (BATCH, LENGTH, self.input_width))
+        types = [TensorSpec(TOKEN_TYPES, "int64", (BATCH, LENGTH))] * self.config.token_types
+        return [segment, TensorSpec(LENGTHS, "int64", (BATCH, 1)), *self.states, *types]
 
     @property
     def outputs(self) -> list[TensorSpec]:
-        width = self.config.vocab_size if self.output == "log_probs" else self.config.d_model
         states = [TensorSpec(NEW + state.name, state.dtype, state.shape) for state in self.states]
-        return [TensorSpec(self.output, "float32", (BATCH, LENGTH, width)), *states]
+        return [TensorSpec(self.output, "float32", (BATCH, LENGTH, self.output_width)), *states]
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _CHOICES} | {

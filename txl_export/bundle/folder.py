@@ -40,15 +40,16 @@ class Bundle:
 
     @classmethod
     def seal(
-        cls, folder: Path, contract: Contract, source: Source, tolerance: float | None = None
-    ) -> Bundle:
+        cls, folder: Path, contract: Contract, source: Source, tolerance: float | None = None,
+        task: dict[str, Any] | None = None,
+    ) -> Bundle:  # fmt: skip
         """Write the manifest for the files that are in a folder."""
         listed = {
             path.name: describe_file(path)
             for path in sorted(folder.iterdir())
             if path.name != files.MANIFEST
         }
-        Manifest(contract, source, listed, tolerance).write(folder / files.MANIFEST)
+        Manifest(contract, source, listed, tolerance, task or {}).write(folder / files.MANIFEST)
         return cls(folder)
 
     @staticmethod

@@ -15,7 +15,7 @@ from txl_export.storage.jsonfile import check_format, read_json, write_json
 from txl_export.version import VERSION
 
 FORMAT = "txl-export bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds the config's options; a bundle that uses none is still version 1
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Manifest:
     source: Source
     files: dict[str, dict[str, Any]]  # name: {"bytes", "sha256"}
     tolerance: float | None = None  # for parity, if export was given one
+    task: dict[str, Any] = field(default_factory=dict)  # what the outputs mean, such as labels
 
     def write(self, path: Path) -> None:
         content = {
@@ -52,8 +53,9 @@ class Manifest:
             "source": asdict(self.source),
             "files": self.files,
             "tolerance": self.tolerance,
+            **({"task": self.task} if self.task else {}),
         }
-        write_sealed(path, FORMAT, FORMAT_VERSION, content)
+        write_sealed(path, FORMAT, FORMAT_VERSION if self.contract.config.options() else 1, content)
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
@@ -67,7 +69,8 @@ class Manifest:
                 for name, file in document["files"].items()
             }
             tolerance = None if document["tolerance"] is None else float(document["tolerance"])
-            return cls(contract, Source(**document["source"]), files, tolerance)
+            task = {**document.get("task", {})}
+            return cls(contract, Source(**document["source"]), files, tolerance, task)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:

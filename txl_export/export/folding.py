@@ -1,13 +1,14 @@
 """The deployment form's weights: all that can be computed before the first token arrives."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from txl_export.bundle.contract import Contract
 from txl_export.export.deployment import Tensors
 from txl_export.kernels.window import Window
 from txl_export.reference import TransformerXL
+from txl_export.reference.blocks import Gate
 from txl_export.reference.model import Layer
 
 # Far below any real score, yet finite in fp16 when one is added to it.
@@ -49,19 +50,33 @@ def fold_head(model: TransformerXL) -> Tensors:
     return weights
 
 
+def fold_ends(model: TransformerXL) -> Tensors:
+    """The final norm, and the dense layers before and after the body, as [inputs, outputs]."""
+    weights: Tensors = {}
+    if isinstance(norm := model.final_norm, nn.LayerNorm):
+        weights |= {"final_norm_scale": norm.weight, "final_norm_shift": norm.bias}
+    for end, chain in (("input", model.inputs), ("output", model.outputs)):
+        for i, dense in enumerate(chain):
+            assert isinstance(dense, nn.Linear)
+            weights |= {f"{end}_{i}": dense.weight.T, f"{end}_{i}_bias": dense.bias}
+    return weights
+
+
 def fold_layer(model: TransformerXL, index: int, contract: Contract) -> Tensors:
-    """Matrices are [inputs, outputs]. Queries carry u and the 1/sqrt(d_head) scale."""
+    """Matrices are [inputs, outputs]. Queries carry u and the 1/sqrt(d_head) scale.
+
+    `output_bias` is added to attention's output before any ReLU or gate. A gate's `branch` has
+    columns for r, z and h, its `stream` for r and z, and its `reset` multiplies r * x.
+    """
     config, layer = model.config, model.layers[index]
     assert isinstance(layer, Layer)
     attention, feed_forward = layer.attention, layer.feed_forward
-    u, v = model.biases_of(index)
+    u, _ = model.biases_of(index)
     scale = config.d_head**-0.5
     key, value = attention.key_value.weight.chunk(2)
     query, query_bias = attention.query.weight * scale, u.flatten() * scale
     weights = {
-        "positions": _position_table(
-            attention.position.weight, model.inv_freq, (v - u) * scale, contract
-        ),
+        "positions": _position_table(model, index, contract),
         "output": attention.output.weight.T,
         "attention_norm_scale": layer.norm.weight,
         "expand": feed_forward.expand.weight.T,
@@ -79,6 +94,16 @@ def fold_layer(model: TransformerXL, index: int, contract: Contract) -> Tensors:
         weights["output_bias"] = attention.output.weight @ (value @ layer.norm.bias)
     else:
         weights["attention_norm_shift"] = layer.norm.bias
+    if config.attention_bias:
+        weights["output_bias"] = attention.output.bias + weights.get("output_bias", 0)
+    for name, gate in (("attention", layer.gate), ("feed_forward", feed_forward.gate)):
+        if isinstance(gate, Gate):
+            weights |= {
+                f"{name}_gate_branch": gate.branch.weight.T,
+                f"{name}_gate_branch_bias": gate.branch.bias,
+                f"{name}_gate_stream": gate.stream.weight.T,
+                f"{name}_gate_reset": gate.reset.weight.T,
+            }
     if contract.memory == "hidden":
         return weights | {
             "project": query.T,
@@ -90,18 +115,35 @@ def fold_layer(model: TransformerXL, index: int, contract: Contract) -> Tensors:
     return weights | {"project": torch.cat([query, key, value]).T, "project_bias": project_bias}
 
 
-def _position_table(
-    projection: Tensor, inv_freq: Tensor, bias: Tensor, contract: Contract
-) -> Tensor:
-    """[heads, d_head + 1, distances + 1]: column d is W_R R[d], then (v - u) . W_R R[d].
+def _position_table(model: TransformerXL, index: int, contract: Contract) -> Tensor:
+    """[heads, d_head + 1, columns]: distance d's column is W_R R[d], then (v - u) . W_R R[d].
 
-    The last column scores a key that may not be seen.
+    The columns are distances 0 to clamp, a key that may not be seen, distances -1 to -ahead, and
+    with token types another type's score less the same type's (see `kernels.window`).
     """
-    # fp32 angles, as upstream computes them: at long distances their rounding is part of the model.
-    angles = torch.arange(Window.of(contract).clamp + 1.0)[None] * inv_freq[:, None]
-    table = (projection @ torch.cat([angles.sin(), angles.cos()])).unflatten(0, bias.shape)
-    table = F.pad(torch.cat([table, bias[:, None] @ table], dim=1), (0, 1))
-    table[:, -1, -1] = MASKED_SCORE
+    config, window, layer = model.config, Window.of(contract), model.layers[index]
+    assert isinstance(layer, Layer)
+    u, v = model.biases_of(index)
+
+    def with_bias_row(columns: Tensor, bias: Tensor) -> Tensor:
+        return torch.cat([columns, ((bias - u) * config.d_head**-0.5)[:, None] @ columns], dim=1)
+
+    def encoded(distances: Tensor) -> Tensor:
+        # fp32 angles, as upstream computes them: far away, their rounding is part of the model.
+        angles = distances[None] * model.inv_freq[:, None]
+        columns = layer.attention.position.weight @ torch.cat([angles.sin(), angles.cos()])
+        return with_bias_row(columns.unflatten(0, u.shape), v)
+
+    unseen = torch.zeros(config.n_heads, config.d_head + 1, 1)
+    unseen[:, -1] = MASKED_SCORE
+    parts = [encoded(torch.arange(window.clamp + 1.0)), unseen]
+    if window.ahead:
+        parts.append(encoded(-torch.arange(1.0, window.ahead + 1)))
+    if config.token_types:
+        # Softmax ignores what all of a query's keys share, so the same type can score 0.
+        same, other = layer.attention.type_embedding
+        parts.append(with_bias_row((other - same)[..., None], model.type_bias_of(index)))
+    table = torch.cat(parts, dim=-1)
     # Tensor cores want half-precision products whose inner size is a multiple of 8.
     padding = 0 if contract.memory_dtype == "float32" else -table.shape[1] % 8
     return F.pad(table, (0, 0, 0, padding))

@@ -36,7 +36,7 @@ class AdaptiveEmbedding(nn.Module):
             if str(i) in self.projections:
                 rows = F.linear(rows, self.projections[str(i)])
             embedded[here] = rows.to(embedded.dtype)
-        return embedded * self.config.d_model**0.5
+        return embedded * self.config.d_model**0.5 if self.config.scale_embeddings else embedded
 
 
 class AdaptiveSoftmax(nn.Module):

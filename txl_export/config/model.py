@@ -1,4 +1,4 @@
-"""One description of a Transformer-XL, whichever implementation trained it."""
+"""A model's sizes, its layer, its two ends and its lengths."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from txl_export import limits
+from txl_export.config.ends import Dense, DenseActivation, chain, check_choice, named_columns
+from txl_export.config.weights import weight_table
 from txl_export.errors import InputError
 from txl_export.limits import check_range
 
 Projection = Literal["none", "tied", "own"]
+Activation = Literal["relu", "gelu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    vocab_size: int
+    vocab_size: int  # 0 for a model that reads vectors and has no vocabulary
     n_layers: int
     d_model: int
     n_heads: int
@@ -49,10 +52,33 @@ class ModelConfig:
     clamp_len: int = -1  # a clamp applies when above 0
     same_length: bool = False
 
+    # From here on, the options: how a fork or a descendant differs from the paper's model.
+    activation: Activation = "relu"  # inside the feed-forward network
+    attention_bias: bool = False  # on attention's output
+    attention_relu: bool = False  # on a branch's output, before it joins the stream
+    feed_forward_relu: bool = False
+    gated: bool = False  # a GRU gate in place of each residual sum
+    final_norm: bool = False
+    scale_embeddings: bool = True  # by sqrt(d_model)
+    bidirectional: bool = False  # a query also sees the rest of its segment
+    token_types: bool = False  # scores depend on whether two tokens have the same type
+
+    # Dense layers in place of the embedding, from vectors of d_input to d_model, and in place of
+    # the softmax, at every position. Each layer has a width (its output's) and an activation.
+    d_input: int = 0
+    side_inputs: int = 0  # the last of those columns, which go straight to the last input layer
+    input_widths: tuple[int, ...] = ()
+    input_activations: tuple[DenseActivation, ...] = ()
+    output_widths: tuple[int, ...] = ()
+    output_activations: tuple[DenseActivation, ...] = ()
+    output_names: tuple[str, ...] = ()  # for runs of the last columns, such as logits and value
+    output_sizes: tuple[int, ...] = ()
+
     def __post_init__(self) -> None:
         self._set("d_embed", self.d_embed or self.d_model)
         self._check_scalars()
         self._set("clamp_len", self.clamp_len if self.clamp_len > 0 else -1)
+        self._check_ends()
         self._check_clusters()
         self._check_projections()
         check_range("the number of parameters", self.n_parameters, 1, limits.MAX_PARAMETERS)
@@ -60,12 +86,13 @@ class ModelConfig:
     @property
     def clusters(self) -> list[range]:
         """The ids in each cluster; the first is the shortlist."""
-        return [range(low, high) for low, high in pairwise((0, *self.cutoffs, self.vocab_size))]
+        bounds = (0, *self.cutoffs, self.vocab_size) if self.vocab_size else ()
+        return [range(low, high) for low, high in pairwise(bounds)]
 
     @property
     def tables(self) -> list[range]:
         """The ids in each embedding table."""
-        return [range(self.vocab_size)] if self.div_val == 1 else self.clusters
+        return [range(self.vocab_size)] if self.div_val == 1 and self.cutoffs else self.clusters
 
     def table_of(self, cluster: int) -> int:
         return 0 if self.div_val == 1 else cluster
@@ -83,17 +110,47 @@ class ModelConfig:
         return self.mem_len - (self.same_length and not self.inclusive_window)
 
     @property
+    def has_softmax(self) -> bool:
+        return self.vocab_size > 0 and not self.output_widths
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """A model that sees the next token has nothing to predict."""
+        return self.has_softmax and not self.bidirectional
+
+    @property
+    def input_layers(self) -> list[Dense]:
+        widths, activations = self.input_widths, self.input_activations
+        return chain("input", self.d_input, widths, activations, self.side_inputs)
+
+    @property
+    def output_layers(self) -> list[Dense]:
+        return chain("output", self.d_model, self.output_widths, self.output_activations)
+
+    @property
+    def input_width(self) -> int:
+        """Of the vectors that the model reads in place of ids."""
+        return self.d_input or self.d_model
+
+    @property
+    def hidden_width(self) -> int:
+        """Of the model's last values at each position, short of any softmax."""
+        return self.output_widths[-1] if self.output_widths else self.d_model
+
+    @property
+    def named_outputs(self) -> dict[str, slice]:
+        """Where each named output lies among those values."""
+        return named_columns(self.output_names, self.output_sizes, self.hidden_width)
+
+    @property
     def n_parameters(self) -> int:
-        """As the reference model counts them: a tied weight counts once."""
-        # After the matrices come the two norms and the feed-forward biases.
-        layer = self.d_model * (5 * self.d_attention + 2 * self.d_inner + 5) + self.d_inner
-        u_and_v = 2 * self.d_attention * (self.n_layers if self.untied_biases else 1)
-        words = sum(len(ids) * self.width_of(i) for i, ids in enumerate(self.clusters))
-        widths = [self.width_of(i) for i, used in enumerate(self.embed_projections) if used]
-        widths += [self.width_of(i) for i, p in enumerate(self.output_projections) if p == "own"]
-        tables = words * (2 - self.tie_weights) + self.d_model * sum(widths)
-        biases_and_tails = self.vocab_size + len(self.cutoffs) * (self.d_embed + 1)
-        return self.n_layers * layer + u_and_v + tables + biases_and_tails
+        """A tied weight counts once, and the frequencies aren't learnt."""
+        return sum(math.prod(s) for name, s in weight_table(self).items() if name != "inv_freq")
+
+    def options(self) -> dict[str, Any]:
+        """Those that aren't at their defaults, so none for the paper's model."""
+        values = {field: getattr(self, field.name) for field in _OPTIONS}
+        return {field.name: value for field, value in values.items() if value != field.default}
 
     def with_lengths(
         self,
@@ -112,16 +169,16 @@ class ModelConfig:
         return dataclasses.replace(self, **{k: v for k, v in given.items() if v is not None})
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        """Unused options are left out, so that the paper's model is stored as it always was."""
+        return {field.name: getattr(self, field.name) for field in _BASICS} | self.options()
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> ModelConfig:
         if not isinstance(values, Mapping):
             raise InputError("the model config is not a JSON object; restore the file")
-        fields = dataclasses.fields(cls)
-        if unknown := sorted(set(values) - {field.name for field in fields}):
+        if unknown := sorted(set(values) - {field.name for field in _FIELDS}):
             raise InputError(f"the model config has an unknown key {unknown[0]!r}; remove it")
-        for field in fields:
+        for field in _FIELDS:
             if field.default is dataclasses.MISSING and field.name not in values:
                 raise InputError(f"the model config lacks {field.name!r}; add it")
         return cls(**values)
@@ -132,7 +189,7 @@ class ModelConfig:
     def _check_scalars(self) -> None:
         for name, (low, high) in _RANGES.items():
             self._set(name, check_range(name, getattr(self, name), low, high))
-        for field in dataclasses.fields(self):
+        for field in _FIELDS:
             value = getattr(self, field.name)
             if isinstance(field.default, bool) and not isinstance(value, bool):
                 raise InputError(f"{field.name} is {value!r}; give true or false")
@@ -149,6 +206,21 @@ class ModelConfig:
                 "same_length with mem_len 0 leaves nothing to attend to; "
                 "raise --mem-len or give --no-same-length"
             )
+        if self.same_length and self.bidirectional:
+            raise InputError("same_length needs attention in one direction; give --no-same-length")
+        check_choice("activation", self.activation, get_args(Activation))
+
+    def _check_ends(self) -> None:
+        self._set("input_widths", tuple(dense.outputs for dense in self.input_layers))
+        self._set("output_widths", tuple(dense.outputs for dense in self.output_layers))
+        self._set("output_sizes", tuple(int(s.stop - s.start) for s in self.named_outputs.values()))
+        if self.input_widths[-1:] != ((self.d_model,) if self.d_input else ()):
+            raise InputError(
+                f"d_input is {self.d_input} and input_widths are {list(self.input_widths)}; "
+                f"give both or neither, and end the widths with d_model, {self.d_model}"
+            )
+        if self.d_input and self.vocab_size:
+            raise InputError("dense input layers replace the vocabulary; give vocab_size 0")
 
     def _check_clusters(self) -> None:
         check_range("the number of cutoffs", len(self.cutoffs), 0, limits.MAX_CLUSTERS - 1)
@@ -180,14 +252,19 @@ class ModelConfig:
                 raise InputError(f"cluster {cluster} is not d_model wide; give it projections")
 
 
+_FIELDS = dataclasses.fields(ModelConfig)
+_FIRST_OPTION = [field.name for field in _FIELDS].index("activation")
+_BASICS, _OPTIONS = _FIELDS[:_FIRST_OPTION], _FIELDS[_FIRST_OPTION:]
 _RANGES = {
-    "vocab_size": (1, limits.MAX_VOCAB),
+    "vocab_size": (0, limits.MAX_VOCAB),
     "n_layers": (1, limits.MAX_LAYERS),
     "d_model": (2, limits.MAX_WIDTH),
     "n_heads": (1, limits.MAX_HEADS),
     "d_head": (1, limits.MAX_WIDTH),
     "d_inner": (1, limits.MAX_WIDTH),
     "d_embed": (1, limits.MAX_WIDTH),
+    "d_input": (0, limits.MAX_WIDTH),
+    "side_inputs": (0, limits.MAX_WIDTH),
     "div_val": (1, limits.MAX_WIDTH),
     "segment_len": (1, limits.MAX_SEGMENT_LEN),
     "mem_len": (0, limits.MAX_MEM_LEN),
