@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from txl_export.export.builder import GraphBuilder, Operand
-from txl_export.export.quantization import INT4_BLOCK
 from txl_export.export.weights import Weight
+from txl_export.reference.quantization import INT4_BLOCK
 
 _ORT_DOMAIN = "com.microsoft"
 _FLOAT, _BFLOAT16 = int(ir.DataType.FLOAT), int(ir.DataType.BFLOAT16)
