@@ -9,7 +9,7 @@ from torch import Tensor
 
 from txl_export.bundle import Contract
 from txl_export.config import ModelConfig
-from txl_export.plugin.geometry import Geometry
+from txl_export.kernels.geometry import Geometry
 
 Operands = dict[str, Tensor]
 
@@ -24,7 +24,7 @@ def geometry_of(config: ModelConfig, precision: str, max_length: int | None = No
 def random_operands(
     geometry: Geometry, length: int, lengths: Sequence[int], seen: Sequence[int], seed: int = 0
 ) -> Operands:
-    """Each term of a score has a standard deviation near 1."""
+    """Each term of a score has a standard deviation near 1. Rows lie backwards in a larger pool."""
     generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, geometry.dtype)
 
     def noise(*shape: int, scale: float = 1.0) -> Tensor:
@@ -35,12 +35,13 @@ def random_operands(
         "query": noise(batch, length, heads, d_head, scale=d_head**-0.5),
         "key": noise(batch, length, heads, d_head),
         "value": noise(batch, length, heads, d_head),
-        "key_ring": noise(batch, heads, geometry.capacity, d_head),
-        "value_ring": noise(batch, heads, geometry.capacity, d_head),
+        "key_ring": noise(batch + 1, heads, geometry.capacity, d_head),
+        "value_ring": noise(batch + 1, heads, geometry.capacity, d_head),
         "positions": noise(heads, geometry.clamp + 1, d_head),
         "position_bias": noise(heads, geometry.clamp + 1),
         "lengths": torch.tensor(lengths)[:, None],
         "seen": torch.tensor(seen)[:, None],
+        "slots": torch.arange(batch, 0, -1)[:, None],
     }
 
 
@@ -50,17 +51,17 @@ def expected_outputs(geometry: Geometry, operands: Operands) -> tuple[Tensor, Te
     attended, ring = torch.zeros_like(x["query"]), geometry.capacity - 1
     keys, values = x["key_ring"].clone(), x["value_ring"].clone()
     for row in range(len(attended)):
-        seen = int(operands["seen"][row])
+        seen, slot = int(operands["seen"][row]), int(operands["slots"][row])
         first = seen - geometry.mem_len if geometry.zero_start else max(0, seen - geometry.mem_len)
         for i in range(int(operands["lengths"][row])):
             now, q = seen + i, x["query"][row, i, :, :, None]
-            keys[row, :, now % ring] = x["key"][row, i]
-            values[row, :, now % ring] = x["value"][row, i]
+            keys[slot, :, now % ring] = x["key"][row, i]
+            values[slot, :, now % ring] = x["value"][row, i]
             visible = torch.arange(max(first, now - geometry.window), now + 1)
             distance = (now - visible).clamp(max=geometry.clamp)
-            scores = (keys[row][:, visible % ring] + x["positions"][:, distance]) @ q
+            scores = (keys[slot][:, visible % ring] + x["positions"][:, distance]) @ q
             weights = (scores[..., 0] + x["position_bias"][:, distance]).softmax(-1)
-            attended[row, i] = (weights[:, None] @ values[row][:, visible % ring])[:, 0]
+            attended[row, i] = (weights[:, None] @ values[slot][:, visible % ring])[:, 0]
     return attended, keys, values
 
 
@@ -100,7 +101,7 @@ def poisoned(shape: Geometry, operands: Operands) -> Operands:
         unseen = torch.ones(shape.capacity, dtype=torch.bool)
         unseen[(seen - 1 - torch.arange(min(remembered, shape.window))) % ring] = False
         for name in ("key_ring", "value_ring"):
-            operands[name][row, :, unseen] = torch.nan
+            operands[name][int(operands["slots"][row]), :, unseen] = torch.nan
         for name in ("query", "key", "value"):
             operands[name][row, int(length) :] = torch.nan
     return operands

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from benchmarks.kernel_cases import assert_matches_formula, random_case
-from txl_export.plugin.jit import relative_attention
+from txl_export.kernels.cuda.jit import relative_attention
 
 PRECISIONS = ("fp32", "fp16", "bf16")
 SEEDS = range(15)  # three for each head size

@@ -14,9 +14,9 @@ import triton
 
 from benchmarks.kernel_cases import geometry_of
 from txl_export.config import ModelConfig
-from txl_export.plugin.binary import Kernel
-from txl_export.plugin.compiler import compile_kernel
-from txl_export.plugin.schedule import Variant
+from txl_export.kernels.cuda.binary import Kernel
+from txl_export.kernels.cuda.compiler import compile_kernel
+from txl_export.kernels.cuda.schedule import Variant
 from txl_export.resources import PRESETS
 from txl_export.storage.jsonfile import read_json
 

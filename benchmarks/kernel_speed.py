@@ -20,8 +20,8 @@ from benchmarks.kernel_cases import (
     random_operands,
 )
 from benchmarks.kernel_resources import preset
-from txl_export.plugin.geometry import Geometry
-from txl_export.plugin.jit import relative_attention
+from txl_export.kernels.cuda.jit import relative_attention
+from txl_export.kernels.geometry import Geometry
 from txl_export.reference.attention import relative_shift
 
 WORKLOADS = ("wt103-base", "wt103-large")
@@ -35,10 +35,11 @@ def baselines(geometry: Geometry, x: Operands) -> dict[str, Callable[[], Tensor]
     Keys are put in time order and the mask is made beforehand, so that neither is timed.
     """
     length, seen, device = x["query"].shape[1], int(x["seen"][0]), x["query"].device
-    slots = torch.arange(seen - geometry.mem_len, seen, device=device) % (geometry.capacity - 1)
+    places = torch.arange(seen - geometry.mem_len, seen, device=device) % (geometry.capacity - 1)
     q = x["query"].transpose(1, 2).contiguous()
     k, v = (
-        torch.cat([x[f"{n}_ring"][:, :, slots], x[n].transpose(1, 2)], 2) for n in ("key", "value")
+        torch.cat([x[f"{n}_ring"][x["slots"][:, 0]][:, :, places], x[n].transpose(1, 2)], 2)
+        for n in ("key", "value")
     )
     j = torch.arange(k.shape[2], device=device)
     falling = j.flip(0).clamp(max=geometry.clamp)
@@ -73,7 +74,7 @@ def measure(
 ) -> dict[str, tuple[float, float]]:
     """Each rival's time, and its largest error in the last row."""
     operands = random_operands(geometry, length, [length] * batch, [3 * geometry.mem_len] * batch)
-    last_row = {k: t if k.startswith("position") else t[-1:] for k, t in operands.items()}
+    last_row = {k: t if "position" in k or "ring" in k else t[-1:] for k, t in operands.items()}
     expected = expected_outputs(geometry, last_row)[0]
     x = {name: tensor.to(device) for name, tensor in operands.items()}
     rivals = {"kernel": functools.partial(relative_attention, geometry, x, multiprocessors)}

@@ -10,7 +10,7 @@ from txl_export.engine import builder
 
 
 def forget_the_plugin(job, progress):
-    with mock.patch("txl_export.plugin.python_form.register"):
+    with mock.patch("txl_export.backends.tensorrt.python_form.register"):
         builder.run_build(job, progress)
 
 
@@ -61,7 +61,7 @@ def build_twice_as_tensorrt(job, progress):
 
     sys.modules["tensorrt"] = tensorrt_rtx
     with (
-        mock.patch("txl_export.plugin.library._OLDEST_TENSORRT", (1, 0)),
+        mock.patch("txl_export.machine.tensorrt._OLDEST_TENSORRT", (1, 0)),
         mock.patch.object(polygraphy, "CreateConfig", wraps=polygraphy.CreateConfig) as create,
     ):
         builder.run_build(job, progress)

@@ -93,7 +93,7 @@ def test_a_steady_step_is_two_small_copies_and_one_graph(device, attention):
 
 
 def test_tensorrt_itself_needs_no_runtime_config(device, monkeypatch, tmp_path):
-    monkeypatch.setattr("txl_export.backends.trt_engine.load_library", lambda name: trt)
+    monkeypatch.setattr("txl_export.backends.tensorrt.loaded.load_library", lambda name: trt)
     monkeypatch.delattr(trt, "DynamicShapesKernelSpecializationStrategy")
     bundle, result = built()
     engine = copy_of(result.engine, tmp_path, library="tensorrt")

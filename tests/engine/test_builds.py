@@ -38,14 +38,14 @@ def test_a_native_engine_says_what_it_takes_and_that_it_is_not_verified():
 
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"precision": "bf16"}], ids=str)
 def test_a_plugin_engine_has_one_plugin_in_each_layer_and_carries_its_kernels(options):
-    from txl_export.plugin import python_form
-    from txl_export.plugin.geometry import Geometry
+    from txl_export.kernels.cuda.compiler import compile_program
+    from txl_export.kernels.geometry import Geometry
 
     bundle, result = built("plugin", **options)
     manifest = result.engine.manifest
     assert manifest.plugin_layers == bundle.contract.config.n_layers == 2
     assert (manifest.precision, manifest.needs_python) == (options.get("precision", "fp32"), True)
-    kernels = python_form._compiled(Geometry.of(bundle.contract), 86)
+    kernels = compile_program(Geometry.of(bundle.contract), 86).pack()
     assert result.engine.file.read_bytes().count(kernels) == 2 * len(manifest.profiles)
 
 

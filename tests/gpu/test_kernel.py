@@ -8,11 +8,11 @@ pytest.importorskip("triton", reason="Triton is not installed")
 from benchmarks.kernel_cases import assert_matches_formula, random_case
 from benchmarks.kernel_check import PRECISIONS, SEEDS, check_case
 from tests.gpu import needs
-from txl_export.plugin import cuda
-from txl_export.plugin.compiler import compile_kernel
-from txl_export.plugin.geometry import ALIASES
-from txl_export.plugin.launcher import Launcher
-from txl_export.plugin.schedule import PLANNED, workspace_bytes
+from txl_export.backends.tensorrt.launcher import Launcher
+from txl_export.kernels.cuda.compiler import compile_program
+from txl_export.kernels.cuda.schedule import Schedule
+from txl_export.kernels.geometry import ALIASES
+from txl_export.machine import cuda
 
 pytestmark = [pytest.mark.gpu, needs.torch_cuda, needs.kernel]
 
@@ -28,18 +28,18 @@ def test_random_shapes_match_float64(seed, precision):
 def test_the_plugins_launcher_matches_float64_from_a_cuda_graph(seed):
     shape, operands, _ = random_case(seed, PRECISIONS[seed % 3])
     sm = cuda.require_gpu().sm
-    launcher = Launcher(shape, {variant: compile_kernel(shape, variant, sm) for variant in PLANNED})
+    launcher = Launcher(compile_program(shape, sm))
 
     def attend(x):
         attended, stream = torch.empty_like(x["query"]), cuda.Stream()
-        workspace = cuda.DeviceBuffer(workspace_bytes(shape))
+        workspace = cuda.DeviceBuffer(Schedule.of(shape).workspace_bytes)
         tensors = x | {"attended": attended} | {new: x[old] for new, old in ALIASES.items()}
         pointers = {name: tensor.data_ptr() for name, tensor in tensors.items()}
         torch.cuda.synchronize()
         # Capture fails on any allocation or wait.
         launch = stream.capture(
             lambda: launcher.enqueue(
-                pointers, *attended.shape[:2], workspace.pointer, stream.handle
+                pointers, *attended.shape[:2], len(x["key_ring"]), workspace.pointer, stream.handle
             )
         )
         launch()

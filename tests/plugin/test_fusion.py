@@ -14,7 +14,7 @@ from txl_export.bundle import files
 from txl_export.checkpoints import load_checkpoint
 from txl_export.engine.graph import engine_graph
 from txl_export.export import export_bundle
-from txl_export.plugin.geometry import INPUTS, Geometry
+from txl_export.kernels.geometry import INPUTS, Geometry
 
 
 def test_each_layer_becomes_one_node_and_nothing_else_touches_the_memory():
@@ -72,7 +72,7 @@ def test_a_model_with_the_kernel_as_its_attention_gives_the_upstream_losses(name
     class RelativeAttention(OpRun):
         op_domain = "txl"
 
-        def _run(self, *inputs, sm, plugin_namespace, plugin_version, **sizes):
+        def _run(self, *inputs, sm, program, plugin_namespace, plugin_version, **sizes):
             operands = dict(zip(INPUTS, map(torch.tensor, inputs), strict=True))
             operands = {name: tensor.contiguous() for name, tensor in operands.items()}
             calls.append(

@@ -18,7 +18,7 @@ from benchmarks.kernel_cases import (
 from benchmarks.kernel_resources import preset
 from benchmarks.kernel_speed import baselines
 from tests.plugin.interpreter import run_interpreted
-from txl_export.plugin.schedule import MAX_SPLITS, plan, workspace_bytes
+from txl_export.kernels.cuda.schedule import MAX_SPLITS, Schedule
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -40,7 +40,9 @@ def test_each_kernel_on_a_wrapped_memory_that_outruns_the_clamp(length, multipro
     shape = small_geometry(
         max_length=64, d_head=64, n_heads=1, mem_len=330, clamp_len=100, same_length=True
     )
-    assert [launch.variant for launch in plan(shape, 3, length, multiprocessors)] == variants
+    assert [
+        launch.variant for launch in Schedule.of(shape).plan(3, length, multiprocessors)
+    ] == variants
     operands = poisoned(shape, random_operands(shape, length, [length, 0, 1], [1000, 500, 3]))
     assert_matches_formula(shape, operands, lambda x: run_interpreted(shape, x, multiprocessors))
 
@@ -57,12 +59,13 @@ def test_arbitrary_counters_touch_only_the_operands():
     shape = small_geometry(n_heads=1, mem_len=5)
     wild = random_operands(shape, 4, [2**40, -7], [-(2**62), 2**62])
     tame = random_operands(shape, 4, [4, 0], [0, 2**62])
+    wild["slots"][:, 0] = torch.tensor([2**50, -9])
     assert torch.equal(run_interpreted(shape, wild, 1), run_interpreted(shape, tame, 1))
     assert torch.equal(wild["key_ring"], tame["key_ring"])
 
 
 def test_one_token_at_batch_1_spreads_over_most_of_an_a100():
-    attend, _ = plan(geometry_of(preset("wt103-base"), "fp16"), 1, 1, 108)
+    attend, _ = Schedule.of(geometry_of(preset("wt103-base"), "fp16")).plan(1, 1, 108)
     assert attend.grid == (11, 8, 1)
 
 
@@ -71,10 +74,10 @@ def test_splits_fit_the_workspace(multiprocessors):
     shape = small_geometry(max_length=128, n_heads=4, mem_len=3800, d_head=64)
     for batch in (1, 2, 7, 64):
         for length in (1, 16, 17, 128):
-            splits = plan(shape, batch, length, multiprocessors)[0].splits
+            splits = Schedule.of(shape).plan(batch, length, multiprocessors)[0].splits
             records = batch * length * shape.heads * splits * (splits > 1)
             assert splits <= MAX_SPLITS
-            assert records * (shape.padded_head + 4) * 4 <= workspace_bytes(shape)
+            assert records * (shape.padded_head + 4) * 4 <= Schedule.of(shape).workspace_bytes
 
 
 @pytest.mark.parametrize("length", [1, 8])

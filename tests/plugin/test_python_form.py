@@ -19,32 +19,37 @@ from benchmarks.kernel_cases import (
 )
 from tests.plugin.interpreter import interpreted
 from tests.plugin.stand_in_driver import stand_in
-from txl_export.plugin import binary, python_form
-from txl_export.plugin.compiler import source_of
-from txl_export.plugin.geometry import ALIASES, INPUTS, OUTPUTS
-from txl_export.plugin.launcher import Launcher
-from txl_export.plugin.schedule import constants_of
+from txl_export.backends.tensorrt import python_form
+from txl_export.backends.tensorrt.launcher import Launcher
+from txl_export.kernels.cuda.compiler import compile_program, source_of
+from txl_export.kernels.cuda.schedule import constants_of
+from txl_export.kernels.geometry import ALIASES, INPUTS, OUTPUTS
 
 SHAPE = small_geometry(max_length=40, d_head=64, mem_len=150, clamp_len=60, same_length=True)
 STREAM = 77
-TYPES = {"lengths": torch.int64, "seen": torch.int64, "partials": torch.float32}
+TYPES = {
+    "lengths": torch.int64,
+    "seen": torch.int64,
+    "slots": torch.int64,
+    "partials": torch.float32,
+}
 
 
 @pytest.fixture(scope="module")
 def plugin():
     """Made from a node's attributes, serialized, and made again as a runtime would."""
     creator = python_form.register(trt)
-    values = {k: np.array([v], np.int32) for k, v in (SHAPE.to_dict() | {"sm": 86}).items()}
-    fields = [trt.PluginField(k, v, trt.PluginFieldType.INT32) for k, v in values.items()]
+    packed = np.frombuffer(compile_program(SHAPE, 86).pack(), np.int8)
+    fields = [trt.PluginField("program", packed, trt.PluginFieldType.INT8)]
     built = creator.create_plugin("", trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
     loaded = creator.create_plugin("", built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
-    assert (loaded.geometry, loaded.kernels) == (SHAPE, built.kernels)
+    assert loaded.program == compile_program(SHAPE, 86)
     return loaded.attach_to_context(None)
 
 
 def prepare(device, plugin):
     """Let the device run the plugin's kernels, by interpreting their source on the raw arguments."""
-    kernels = binary.unpack(plugin.kernels)
+    kernels = plugin.program.kernels
 
     def run(kernel, grid, values):
         (variant,) = (variant for variant in kernels if kernels[variant] == kernel)
@@ -52,7 +57,7 @@ def prepare(device, plugin):
         names = [name for name in function.arg_names if name not in constants]
         assert values[len(names) :] == [0, 0]
         arguments = dict(zip(names, values, strict=False))
-        for name in set(names) - {"length", "splits"}:
+        for name in set(names) - {"length", "n_slots", "splits"}:
             memory = torch.from_numpy(device.bytes_at(arguments[name]))
             arguments[name] = memory.view(TYPES.get(name, torch.float16))
         with interpreted():
@@ -112,11 +117,11 @@ def test_a_later_chip_compiles_the_ptx(plugin):
 
 
 def test_a_kernel_with_much_shared_memory_asks_for_it(plugin):
-    large = dataclasses.replace(binary.unpack(plugin.kernels)["wide"], shared_bytes=90_000)
+    large = dataclasses.replace(plugin.program.kernels["wide"], shared_bytes=90_000)
     with stand_in(multiprocessors=1) as device:
         device.kernels = [large]
-        Launcher(SHAPE, {"wide": large}).enqueue(
-            dict.fromkeys(INPUTS + OUTPUTS, 256), 1, 40, 0, STREAM
+        Launcher(dataclasses.replace(plugin.program, kernels={"wide": large})).enqueue(
+            dict.fromkeys(INPUTS + OUTPUTS, 256), 1, 40, 1, 0, STREAM
         )
     assert device.launches == [(large, STREAM)]
 

@@ -22,8 +22,8 @@ from txl_export.engine.target import Target, choose_attentions, choose_target
 from txl_export.engine.trial import Trial, run_trial
 from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.limits import check_range
+from txl_export.machine.tensorrt import TENSORRT
 from txl_export.optional import require
-from txl_export.plugin.library import TENSORRT
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage import atomic
 

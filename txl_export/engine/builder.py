@@ -11,8 +11,8 @@ from txl_export.bundle.engine import PLAN, Engine, EngineManifest, Shapes, engin
 from txl_export.engine.profiles import BuildProfile
 from txl_export.engine.target import Target
 from txl_export.errors import CheckError, InputError, UnavailableError
-from txl_export.plugin.geometry import OLDEST_SM
-from txl_export.plugin.library import RTX, TITLES, load_library, message_log, release_of
+from txl_export.kernels.geometry import OLDEST_SM
+from txl_export.machine.tensorrt import RTX, TITLES, load_library, message_log, release_of
 from txl_export.progress import StageProgress
 
 # TensorRT only warns that a profile's shapes don't fit the graph, and builds an engine anyway.
@@ -113,7 +113,7 @@ def _graph(trt: Any, job: BuildJob) -> bytes:
 
     if job.attention == "native":
         return engine_graph(job.bundle)
-    from txl_export.plugin import aot_form, python_form
+    from txl_export.backends.tensorrt import aot_form, python_form
 
     if job.aot and not hasattr(trt, "QuickPluginCreationRequest"):
         raise UnavailableError(

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.contract import BATCH, LENGTH
 from txl_export.bundle.engine import NLL, TARGETS
-from txl_export.plugin.fusion import fuse_attention
+from txl_export.engine.fusion import fuse_attention
 
 
 def engine_graph(

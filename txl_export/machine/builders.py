@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from txl_export.plugin.library import RTX
+from txl_export.machine.tensorrt import RTX
 
 
 @contextmanager

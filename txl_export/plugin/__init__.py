@@ -1,4 +1,1 @@
-"""`txl::RelativeAttention`: one Triton kernel, and the ways in which TensorRT calls it.
-
-Building needs Triton (`kernel`, `compiler`) and onnx (`fusion`). Running an engine needs neither.
-"""
+"""Where programs that load an engine themselves find the plugin."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from txl_export.plugin.compiler import options_of, source_of
-from txl_export.plugin.geometry import ALIASES, Geometry
-from txl_export.plugin.schedule import constants_of, plan, workspace_bytes
+from txl_export.kernels.cuda.compiler import options_of, source_of
+from txl_export.kernels.cuda.schedule import Schedule, constants_of
+from txl_export.kernels.geometry import ALIASES, Geometry
 
 
 def relative_attention(
@@ -16,15 +16,16 @@ def relative_attention(
     """Attend, and write the segment into the rings in place. Inputs must be contiguous."""
     query = inputs["query"]
     batch, length = query.shape[:2]
-    attended = torch.empty_like(query)
+    attended, schedule = torch.empty_like(query), Schedule.of(geometry)
     operands = {
         **inputs,
         **{output: inputs[source] for output, source in ALIASES.items()},
         "attended": attended,
-        "partials": query.new_empty(workspace_bytes(geometry) // 4, dtype=torch.float32),
+        "partials": query.new_empty(schedule.workspace_bytes // 4, dtype=torch.float32),
         "length": length,
+        "n_slots": len(inputs["key_ring"]),
     }
-    for launch in plan(geometry, batch, length, multiprocessors):
+    for launch in schedule.plan(batch, length, multiprocessors):
         function = source_of(launch.variant)
         known = {**operands, "splits": launch.splits, **constants_of(geometry, launch.variant)}
         arguments = {name: known[name] for name in function.arg_names}

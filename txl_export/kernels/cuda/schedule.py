@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from txl_export.plugin.geometry import Geometry
+from txl_export.kernels.geometry import Geometry
 
 # "wide" has the best arithmetic intensity. "narrow" makes more programs from few queries, and can
 # split their keys as well; "merge" then joins the splits. "alone" is narrow without splits, for an
@@ -68,27 +68,42 @@ def constants_of(geometry: Geometry, variant: Variant) -> dict[str, object]:
     }
 
 
-def plan(geometry: Geometry, batch: int, length: int, multiprocessors: int) -> list[Launch]:
-    """Depends on shapes alone, never on a tensor's values, so that a CUDA graph can replay it."""
-    heads, wide, narrow = geometry.heads, tiles_of(geometry, "wide"), tiles_of(geometry, "narrow")
-    wide_tiles = _ceil_div(length, wide.queries)
-    if length > narrow.queries and wide_tiles * heads * batch >= multiprocessors:
-        return [Launch("wide", (wide_tiles, heads, batch), 1)]
+@dataclass(frozen=True)
+class Schedule:
+    """The numbers that decide a step's launches. An engine carries them beside its kernels."""
 
-    query_tiles = _ceil_div(length, narrow.queries)
-    key_tiles = _ceil_div(geometry.mem_len + min(length, narrow.queries), narrow.keys)
-    room = min(2 * multiprocessors, _MAX_SPLIT_PROGRAMS) // (query_tiles * heads * batch)
-    tiles_per_split = _ceil_div(key_tiles, max(1, min(room, MAX_SPLITS)))
-    splits = _ceil_div(key_tiles, tiles_per_split)
-    attend = Launch("narrow", (query_tiles * splits, heads, batch), splits)
-    merge = Launch("merge", (batch * length * heads, 1, 1), splits)
-    return [attend, merge] if splits > 1 else [attend]
+    heads: int
+    mem_len: int
+    wide_queries: int
+    narrow_queries: int
+    narrow_keys: int
+    max_splits: int
+    max_split_programs: int
+    workspace_bytes: int  # room for the splits' records, whatever the batch, length and chip
 
+    @classmethod
+    def of(cls, geometry: Geometry) -> Schedule:
+        wide, narrow = tiles_of(geometry, "wide"), tiles_of(geometry, "narrow")
+        records = _MAX_SPLIT_PROGRAMS * narrow.queries
+        return cls(
+            geometry.heads, geometry.mem_len, wide.queries, narrow.queries, narrow.keys,
+            MAX_SPLITS, _MAX_SPLIT_PROGRAMS, 4 * records * (geometry.padded_head + _RECORD_TAIL),
+        )  # fmt: skip
 
-def workspace_bytes(geometry: Geometry) -> int:
-    """Room for the splits' records, whatever the batch, length and chip."""
-    records = _MAX_SPLIT_PROGRAMS * tiles_of(geometry, "narrow").queries
-    return 4 * records * (geometry.padded_head + _RECORD_TAIL)
+    def plan(self, batch: int, length: int, multiprocessors: int) -> list[Launch]:
+        """Depends on shapes alone, never on a tensor's values, so that a CUDA graph can replay it."""
+        heads, wide_tiles = self.heads, _ceil_div(length, self.wide_queries)
+        if length > self.narrow_queries and wide_tiles * heads * batch >= multiprocessors:
+            return [Launch("wide", (wide_tiles, heads, batch), 1)]
+
+        query_tiles = _ceil_div(length, self.narrow_queries)
+        key_tiles = _ceil_div(self.mem_len + min(length, self.narrow_queries), self.narrow_keys)
+        room = min(2 * multiprocessors, self.max_split_programs) // (query_tiles * heads * batch)
+        tiles_per_split = _ceil_div(key_tiles, max(1, min(room, self.max_splits)))
+        splits = _ceil_div(key_tiles, tiles_per_split)
+        attend = Launch("narrow", (query_tiles * splits, heads, batch), splits)
+        merge = Launch("merge", (batch * length * heads, 1, 1), splits)
+        return [attend, merge] if splits > 1 else [attend]
 
 
 def _ceil_div(a: int, b: int) -> int:

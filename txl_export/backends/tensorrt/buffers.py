@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export.bundle.contract import TensorSpec
-from txl_export.plugin import cuda
+from txl_export.machine import cuda
 
 _ALIGNMENT = 256  # TensorRT's requirement for each tensor
 

@@ -11,12 +11,12 @@ import importlib
 import re
 from typing import Any, Tuple, Union  # noqa: UP035
 
+from txl_export.backends.tensorrt.launcher import DEFAULT_SHARED_BYTES
 from txl_export.errors import UnavailableError
-from txl_export.plugin.binary import Kernel
-from txl_export.plugin.compiler import compile_kernel
-from txl_export.plugin.geometry import NAME, NAMESPACE, Geometry
-from txl_export.plugin.launcher import DEFAULT_SHARED_BYTES
-from txl_export.plugin.schedule import tiles_of
+from txl_export.kernels.cuda.binary import Kernel
+from txl_export.kernels.cuda.compiler import compile_kernel
+from txl_export.kernels.cuda.schedule import tiles_of
+from txl_export.kernels.geometry import NAME, NAMESPACE, Geometry
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def register(trt: Any) -> None:
     @trtp.register(f"{NAMESPACE}::{NAME}")
     def describe(
         query: Desc, key: Desc, value: Desc, key_ring: Desc, value_ring: Desc,
-        positions: Desc, position_bias: Desc, lengths: Desc, seen: Desc,
+        positions: Desc, position_bias: Desc, lengths: Desc, seen: Desc, slots: Desc,
         element_type: int, heads: int, d_head: int, capacity: int, mem_len: int,
         window: int, clamp: int, zero_start: int, sm: int,
     ) -> Tuple[Desc, Desc, Desc]:  # fmt: skip  # noqa: UP006
@@ -37,7 +37,7 @@ def register(trt: Any) -> None:
     @trtp.aot_impl(f"{NAMESPACE}::{NAME}")
     def implement(
         query: Desc, key: Desc, value: Desc, key_ring: Desc, value_ring: Desc,
-        positions: Desc, position_bias: Desc, lengths: Desc, seen: Desc,
+        positions: Desc, position_bias: Desc, lengths: Desc, seen: Desc, slots: Desc,
         element_type: int, heads: int, d_head: int, capacity: int, mem_len: int,
         window: int, clamp: int, zero_start: int, sm: int,
         outputs: Tuple[Desc], tactic: int,  # noqa: UP006
@@ -51,7 +51,8 @@ def register(trt: Any) -> None:
         launch.grid_x = trtp.cdiv(length, tiles_of(geometry, "alone").queries)
         launch.grid_y, launch.grid_z = heads, batch
         launch.block_x, launch.shared_mem = kernel.threads, kernel.shared_bytes
-        scalars = trtp.SymIntExprs.from_tuple([trtp.SymInt32(length)])
+        sizes = length, key_ring.shape_expr[0]
+        scalars = trtp.SymIntExprs.from_tuple([trtp.SymInt32(size) for size in sizes])
         return kernel.name.encode(), declared_ptx(kernel).encode(), launch, scalars
 
 

@@ -7,11 +7,12 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from txl_export.backends.tensorrt import python_form
 from txl_export.bundle.engine import Engine
 from txl_export.errors import UnavailableError
-from txl_export.plugin import cuda, python_form
-from txl_export.plugin.geometry import OLDEST_SM
-from txl_export.plugin.library import RTX, TITLES, load_library, message_log
+from txl_export.kernels.geometry import OLDEST_SM
+from txl_export.machine import cuda
+from txl_export.machine.tensorrt import RTX, TITLES, load_library, message_log
 
 _REBUILD = "build it again on this machine: txl-export build BUNDLE -o DIR"
 

@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from txl_export.plugin.geometry import INPUTS, NAME, NAMESPACE, OUTPUTS, Geometry
+from txl_export.kernels.geometry import INPUTS, NAME, NAMESPACE, OUTPUTS, Geometry
 
 # Arithmetic is in fp32, as the kernel's is. Shapes are [batch, (heads,) length, slots] throughout.
 _BODY = """
@@ -14,7 +14,7 @@ _BODY = """
     nothing = Constant <value = float {{0}}> ()
     masked = Constant <value = float {{-30000}}> ()
     ring = Constant <value = int64 {{{ring}}}> ()
-    slots = Constant <value = int64 {{{capacity}}}> ()
+    capacity = Constant <value = int64 {{{capacity}}}> ()
     memory = Constant <value = int64 {{{mem_len}}}> ()
     at_start = Constant <value = int64 {{{remembered_at_start}}}> ()
     max_distance = Constant <value = int64 {{{window}}}> ()
@@ -34,11 +34,14 @@ _BODY = """
     written_4d = Unsqueeze (written, per_token)
     written_everywhere = Expand (written_4d, query_shape)
     places = Transpose <perm = [0, 2, 1, 3]> (written_everywhere)
+    any_tokens = Greater (lengths, zero)
+    stepping = Squeeze (any_tokens, axis_1)
+    homes = Compress <axis = 0> (slots, stepping)
     {write_key}
     {write_value}
 
     # The distance from each query back to each slot, and whether it may look there.
-    key_slot = Range (zero, slots, one)
+    key_slot = Range (zero, capacity, one)
     slot_3d = Unsqueeze (slot, last_axis)
     gap = Sub (slot_3d, key_slot)
     distance = Mod (gap, ring)
@@ -56,7 +59,7 @@ _BODY = """
 
     query_32 = Cast <to = 1> (query)
     q = Transpose <perm = [0, 2, 1, 3]> (query_32)
-    keys = Cast <to = 1> (new_key_ring)
+    keys = Cast <to = 1> (key_after)
     keys_t = Transpose <perm = [0, 1, 3, 2]> (keys)
     content = MatMul (q, keys_t)
     table = Cast <to = 1> (positions)
@@ -71,7 +74,7 @@ _BODY = """
     both = Add (content, by_slot)
     scores = Where (visible_4d, both, masked)
     weights = Softmax <axis = -1> (scores)
-    values = Cast <to = 1> (new_value_ring)
+    values = Cast <to = 1> (value_after)
     mean = MatMul (weights, values)
     by_token = Transpose <perm = [0, 2, 1, 3]> (mean)
     unpadded = Where (valid_4d, by_token, nothing)
@@ -83,7 +86,10 @@ _WRITE = """
     {name}_unpadded = Where (valid_4d, {name}_32, nothing)
     {name}_by_head = Transpose <perm = [0, 2, 1, 3]> ({name}_unpadded)
     {name}_rows = Cast <to = {element_type}> ({name}_by_head)
-    new_{name}_ring = ScatterElements <axis = 2> ({name}_ring, places, {name}_rows)
+    {name}_before = GatherND ({name}_ring, slots)
+    {name}_after = ScatterElements <axis = 2> ({name}_before, places, {name}_rows)
+    {name}_changed = Compress <axis = 0> ({name}_after, stepping)
+    new_{name}_ring = ScatterND ({name}_ring, homes, {name}_changed)
 """
 
 

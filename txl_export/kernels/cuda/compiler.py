@@ -8,24 +8,30 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from txl_export.plugin import kernel
-from txl_export.plugin.binary import Kernel
-from txl_export.plugin.geometry import COUNTERS, Geometry
-from txl_export.plugin.schedule import Variant, constants_of, tiles_of
+from txl_export.kernels.cuda import attention
+from txl_export.kernels.cuda.binary import Kernel, Program
+from txl_export.kernels.cuda.schedule import PLANNED, Schedule, Variant, constants_of, tiles_of
+from txl_export.kernels.geometry import COUNTERS, Geometry
 
 _ELEMENTS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16"}
-_TYPES = {"length": "i32", "splits": "i32", "partials": "*fp32"} | dict.fromkeys(COUNTERS, "*i64")
+_TYPES = {"partials": "*fp32"} | dict.fromkeys(("length", "n_slots", "splits"), "i32")
+_TYPES |= dict.fromkeys(COUNTERS, "*i64")
 _WARP = 32
 _OLD_DRIVER_PTX = 80  # CUDA 12.0; Hopper and later chips need newer instructions
 
 
 def source_of(variant: Variant) -> Any:
-    return kernel.merge_splits if variant == "merge" else kernel.relative_attention
+    return attention.merge_splits if variant == "merge" else attention.relative_attention
 
 
 def options_of(geometry: Geometry, variant: Variant) -> dict[str, int]:
     tiles = tiles_of(geometry, variant)
     return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
+
+
+def compile_program(geometry: Geometry, sm: int) -> Program:
+    kernels: dict[str, Kernel] = {kind: compile_kernel(geometry, kind, sm) for kind in PLANNED}
+    return Program(geometry.element_type, geometry.slot_bytes, Schedule.of(geometry), kernels)
 
 
 @functools.cache
@@ -61,7 +67,7 @@ def compile_kernel(geometry: Geometry, variant: Variant, sm: int) -> Kernel:
         name=metadata.name,
         sm=sm,
         cubin=compiled.asm["cubin"],
-        ptx=ptx,
+        ptx=re.sub(r"[ \t]*//.*|^[ \t]+", "", ptx, flags=re.MULTILINE),  # every layer carries it
         threads=metadata.num_warps * _WARP,
         shared_bytes=metadata.shared,
         parameters=tuple(parameters),

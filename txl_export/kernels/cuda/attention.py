@@ -20,8 +20,8 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet 
 
 @triton.jit
 def relative_attention(
-    query, key, value, key_ring, value_ring, positions, position_bias, lengths, seen,
-    length, splits,
+    query, key, value, key_ring, value_ring, positions, position_bias, lengths, seen, slots,
+    length, n_slots, splits,
     attended, new_key_ring, new_value_ring, partials,
     HEADS: tl.constexpr, D_HEAD: tl.constexpr, CAPACITY: tl.constexpr, MEM_LEN: tl.constexpr,
     WINDOW: tl.constexpr, CLAMP: tl.constexpr, ZERO_START: tl.constexpr,
@@ -37,11 +37,12 @@ def relative_attention(
     # Bounded, because TensorRT times layers on arbitrary data.
     valid = tl.minimum(tl.maximum(tl.load(lengths + row), 0), length).to(tl.int32)
     age = tl.maximum(tl.load(seen + row), 0)
+    home = tl.minimum(tl.maximum(tl.load(slots + row), 0), n_slots - 1)
     cursor = (age % RING).to(tl.int32)
     remembered = MEM_LEN if ZERO_START else tl.minimum(age, MEM_LEN).to(tl.int32)
 
     segment = (row * length * HEADS + head) * D_HEAD
-    ring = (row * HEADS + head) * CAPACITY * D_HEAD
+    ring = (home * HEADS + head) * CAPACITY * D_HEAD
     positions += head.to(tl.int64) * (CLAMP + 1) * D_HEAD
     position_bias += head * (CLAMP + 1)
     m, n, dims = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_D)
@@ -50,11 +51,11 @@ def relative_attention(
     tokens = segment + (i * TOKEN)[:, None] + dims[None, :]
     q = tl.load(query + tokens, real, 0.0)
 
-    # These slots hold tokens that are out of every query's reach, so no program reads them.
+    # These places hold tokens that are out of every query's reach, so no program reads them.
     if split == 0:
-        slots = ring + ((cursor + i) % RING * D_HEAD)[:, None] + dims[None, :]
-        tl.store(new_key_ring + slots, tl.load(key + tokens, real), real)
-        tl.store(new_value_ring + slots, tl.load(value + tokens, real), real)
+        places = ring + ((cursor + i) % RING * D_HEAD)[:, None] + dims[None, :]
+        tl.store(new_key_ring + places, tl.load(key + tokens, real), real)
+        tl.store(new_value_ring + places, tl.load(value + tokens, real), real)
 
     # This program's share of the keys that its queries can see, in whole tiles.
     oldest = tl.maximum(-remembered, first_query - WINDOW)
@@ -146,8 +147,8 @@ def _absorb(
     """One step of the online softmax, over keys j, each read from the ring or from the segment."""
     dims = tl.arange(0, q.shape[1])
     present = (j < end)[:, None] & (dims < D_HEAD)[None, :]
-    slot = tl.where(cursor + j < 0, cursor + j + RING, cursor + j)
-    offset = tl.where(j < 0, slot * D_HEAD, j * TOKEN)
+    place = tl.where(cursor + j < 0, cursor + j + RING, cursor + j)
+    offset = tl.where(j < 0, place * D_HEAD, j * TOKEN)
     k = tl.load(_rows(keys, j, offset, D_HEAD)[:, None] + dims[None, :], present, 0.0)
     # Splits end on whole tiles, so a key past `end` lies after every query of this tile.
     d = i[:, None] - j[None, :]
