@@ -1,7 +1,8 @@
-"""Whatever happens while a bundle or a state is written, the old one or the new one is there, whole."""
+"""Whatever happens while a result is written, the old one or the new one is there, whole."""
 
 import errno
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.running import only_error, refusal, run, word_bundle, word_checkpoint
+from tests.engine.engines import built, needs_rtx
 from tests.faults.children import (
     before_each_change,
     command,
@@ -25,6 +27,8 @@ from tests.faults.children import (
     start,
 )
 from txl_export.bundle import Bundle
+from txl_export.bundle.engine import Engine
+from txl_export.bundle.integrity import describe_file
 from txl_export.storage import atomic
 from txl_export.streams import load
 
@@ -77,7 +81,23 @@ class Save:
         return load(word_bundle()).restore(OUT).tokens_seen - 10
 
 
-@pytest.fixture(params=[Export, Save])
+class Package:
+    """Each version allows more streams."""
+
+    def put(self, version):
+        run(*self.arguments(version))
+
+    def arguments(self, version):
+        options = "--form", "native", "--max-streams", 1 + version, "--force"
+        return "package", word_bundle(), "-o", OUT, *options
+
+    def found(self):
+        manifest = json.loads((OUT / "txl-export.json").read_text())
+        assert {name: describe_file(OUT / name) for name in manifest["files"]} == manifest["files"]
+        return manifest["max_streams"] - 1
+
+
+@pytest.fixture(params=[Export, Save, Package])
 def writer(request):
     writer = request.param()
     writer.put(OLD)
@@ -99,6 +119,7 @@ def test_stopped_before_each_change_to_the_disk(writer, number, status):
         assert outcome.status == status, outcome.stderr
         assert "Traceback" not in outcome.stderr
         for draft in beside():
+            assert number == signal.SIGKILL
             assert draft.startswith(".txl-draft-")
             shutil.rmtree(OUT.parent / draft)
         if found[-1] == NEW:
@@ -207,8 +228,9 @@ def test_of_two_writers_the_last_to_finish_wins(writer, monkeypatch):
     assert (writer.found(), beside()) == (NEW, [])
 
 
-def test_without_force_the_first_to_finish_wins(monkeypatch):
-    writer = Export()
+@pytest.mark.parametrize("kind", [Export, Package])
+def test_without_force_the_first_to_finish_wins(monkeypatch, kind):
+    writer = kind()
     with_a_rival(monkeypatch, lambda: writer.put(OTHER))
     assert "--force" in refusal(*writer.arguments(NEW)[:-1])
     assert (writer.found(), beside()) == (OTHER, [])
@@ -267,3 +289,33 @@ def test_a_full_temporary_folder_is_named(bundle):
     )
     assert outcome.status == 2
     assert "No space left on device; free some space, or set TMPDIR" in only_error(outcome.stderr)
+
+
+def building():
+    return "build", built()[0].folder, "-o", OUT, "--sm", 86
+
+
+@needs_rtx
+def test_a_build_on_a_full_disk_keeps_the_old_engine():
+    old = built()[1].engine.folder
+
+    def attempt():
+        shutil.copytree(old, OUT)
+        with pytest.raises(OSError, match="No space"):
+            OUT.with_name("filler").write_bytes(bytes(2**25))
+        outcome = in_child(command(*building(), "--force"))
+        assert (outcome.status, contents(OUT), beside()) == (2, contents(old), ["filler"])
+        print(only_error(outcome.stderr))
+
+    OUT.parent.mkdir()
+    outcome = in_child(attempt, small_disk(OUT.parent, 2**24))
+    assert f"can't write {OUT}: No space left on device" in outcome.stdout, outcome.stderr
+
+
+@needs_rtx
+@pytest.mark.parametrize("force", [False, True])
+def test_a_build_that_meets_a_second_writer(monkeypatch, force):
+    rival = built()[1].engine
+    with_a_rival(monkeypatch, lambda: shutil.copytree(rival.folder, OUT))
+    run(*building(), "--max-batch", 5, *["--force"] * force, status=0 if force else 2)
+    assert (Engine(OUT).max_batch, beside()) == (5 if force else rival.max_batch, [])

@@ -13,7 +13,7 @@ _MAX_NESTING = 100  # protobuf's own limit
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256()  # hashlib.file_digest needs Python 3.11, and JetPack 6 has 3.10
     with path.open("rb") as file:
         while block := file.read(2**20):
             digest.update(block)

@@ -80,12 +80,16 @@ def build(
     **sizes: int | None,
 ) -> None:
     """Build a TensorRT engine from a bundle."""
+    from txl_export.bundle import Bundle
+    from txl_export.cli.destinations import check_destinations
     from txl_export.engine import build_engine
     from txl_export.engine.profiles import load_profile
 
+    opened = Bundle(bundle)
+    check_destinations({"--timing-cache": timing_cache}, opened, [profile])
     with stages() as update:
         result = build_engine(
-            bundle, output, attention=attention, sm=sm, profile=load_profile(profile, **sizes),
+            opened, output, attention=attention, sm=sm, profile=load_profile(profile, **sizes),
             library=library, aot=aot, timing_cache=timing_cache, force=force, progress=update,
         )  # fmt: skip
     if as_json:

@@ -1,30 +1,65 @@
 """Checks on the files that a command is about to write, made before its work."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
-from txl_export.bundle import Bundle, files
+import click
+
+from txl_export.bundle import Bundle, engine, files
 from txl_export.errors import InputError
 from txl_export.storage.atomic import check_writable
+from txl_export.storage.replaceable import identity
+
+# A checkpoint is read together with these neighbours. Results may be kept among them.
+_CHECKPOINT_FILES = (
+    "*.safetensors", "*.pt", "*.pth", "*.ckpt*", "*.pkl", "*.index", "*.data-*-of-*", "*.json",
+    "pytorch_model*", "checkpoint", "*vocab.*", "cache.*", "merges.txt", "*.model",
+)  # fmt: skip
 
 
 def check_destinations(
     outputs: Mapping[str, Path | None], bundle: Bundle, inputs: Iterable[str | Path | None] = ()
 ) -> None:
-    """Each flag's file can be written, and replaces nothing that the command reads or writes."""
-    own = (bundle.folder / name for name in (files.MANIFEST, *bundle.manifest.files))
-    taken = {
-        os.path.realpath(path): "a file of the bundle" for path in own if "\0" not in str(path)
-    }
-    taken |= {os.path.realpath(path): "an input" for path in inputs if path}
+    """Each flag's file can be written, and replaces nothing that the command reads or writes.
+
+    The running command's --checkpoint and --engine count as inputs without being listed.
+    """
+    if not any(outputs.values()):
+        return
+    taken = {identity(path): role for path, role in _read(bundle, inputs) if "\0" not in str(path)}
     for flag, path in outputs.items():
         if path is None:
             continue
-        place = os.path.realpath(path)
-        if place in taken:
-            raise InputError(
-                f"{flag} would replace {path}, which is {taken[place]}; name another file"
-            )
+        if role := taken.get(identity(path)):
+            raise InputError(f"{flag} would replace {path}, which is {role}; name another file")
         check_writable(path)
-        taken[place] = f"given to {flag} too"
+        taken[identity(path)] = f"given to {flag} too"
+
+
+def _read(bundle: Bundle, inputs: Iterable[str | Path | None]) -> Iterator[tuple[Path, str]]:
+    context = click.get_current_context(silent=True)
+    given, source = context.params if context else {}, bundle.manifest.source
+    for checkpoint in filter(None, (source.location, given.get("checkpoint"))):
+        yield from ((path, "a file of the checkpoint") for path in _checkpoint_files(checkpoint))
+    if config := source.options.get("config"):
+        yield Path(config), "the checkpoint's --config"
+    if given.get("engine"):
+        folder = engine.Engine(given["engine"]).folder
+        listed = (path for path in folder.iterdir() if path.suffix in (".engine", ".json", ".so"))
+        yield from ((path, "a file of the engine") for path in listed)
+    for name in (files.MANIFEST, *bundle.manifest.files):
+        yield bundle.folder / name, "a file of the bundle"
+    yield from ((Path(path), "an input") for path in inputs if path)
+
+
+def _checkpoint_files(location: str | Path) -> Iterator[Path]:
+    with suppress(OSError, ValueError):  # it may be gone, or be a hub id
+        path = Path(location).expanduser()
+        if path.is_file():
+            yield path
+        if path.exists() or Path(f"{path}.index").exists():
+            for file in (path if path.is_dir() else path.parent).iterdir():
+                if any(fnmatch(file.name, pattern) for pattern in _CHECKPOINT_FILES):
+                    yield file

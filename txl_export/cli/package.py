@@ -42,6 +42,11 @@ from txl_export.cli.output import json_option, print_fields, print_json, size
     default=0,
     help="CPU threads for the Python form.  [default: one for each core]",
 )
+@click.option(
+    "--streaming",
+    is_flag=True,
+    help="Send generated text as it comes. Clients must then use gRPC's stream_infer.",
+)
 @options.force_option
 @json_option
 def package(bundle: Path, output: Path, as_json: bool, **choices: Any) -> None:

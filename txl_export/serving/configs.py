@@ -92,7 +92,9 @@ def _stateful(
     }
 
 
-def python_config(name: str, backend: str, threads: int, batching: Batching) -> str:
+def python_config(
+    name: str, backend: str, threads: int, batching: Batching, streaming: bool
+) -> str:
     settings = {
         "backend": backend,
         "threads": threads,
@@ -112,6 +114,7 @@ def python_config(name: str, backend: str, threads: int, batching: Batching) -> 
                 {"name": key, **_form(dtype, [size])} for key, (dtype, size) in OUTPUTS.items()
             ],
             "sequence_batching": _sequences(batching, batching.max_streams + _SPARE_SLOTS),
+            "model_transaction_policy": [{"decoupled": True}] if streaming else [],
             # The streams live in one process, so there must be just one.
             "instance_group": {"count": 1, "kind": _Enum("KIND_CPU")},
             "parameters": _parameters(settings),

@@ -45,6 +45,7 @@ def package_repository(
     max_streams: int = 256,
     idle_seconds: int = 300,
     threads: int = 0,
+    streaming: bool = False,
     force: bool = False,
 ) -> dict[str, Any]:
     """The repository holds copies of all that it needs. Returns a description of it."""
@@ -53,6 +54,8 @@ def package_repository(
     if built:
         built.check_matches(bundle)
     _check_form(bundle, built, form)
+    if streaming and form != "python":
+        raise InputError("only the Python form generates text; drop --streaming")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
         raise InputError(
             f"the model name {name!r} can't be a folder and a URL; use letters, digits, - and _"
@@ -72,15 +75,15 @@ def package_repository(
         "state_bytes": _stream_bytes(bundle, form),
     }
 
-    with new_folder(
-        Path(output), force=force, is_ours=lambda path: holds_only(path, _MANIFEST, _FORMAT)
-    ) as draft:
+    # The Python form copies its inputs whole, so it may be packaged again from its own copies.
+    inputs = [] if form == "python" else [bundle.folder, *([built.folder] if built else [])]
+    with new_folder(Path(output), force=force, is_ours=_is_repository, inputs=inputs) as draft:
         version = draft / name / "1"
         version.mkdir(parents=True)
         if form == "python":
             _copy_for_python(bundle, built, version)
             backend = "tensorrt" if built else "onnxruntime-cuda" if gpu else "onnxruntime"
-            config = python_config(name, backend, threads, batching)
+            config = python_config(name, backend, threads, batching, streaming)
         elif built:
             shutil.copyfile(built.file, version / "model.plan")
             config = engine_config(name, built.manifest, batching)
@@ -96,6 +99,10 @@ def package_repository(
         }
         write_sealed(draft / _MANIFEST, _FORMAT, _FORMAT_VERSION, facts | {"files": listed})
     return {"path": str(output), **facts}
+
+
+def _is_repository(folder: Path) -> bool:
+    return holds_only(folder, _MANIFEST, _FORMAT)
 
 
 def _stream_bytes(bundle: Bundle, form: str) -> int:

@@ -7,11 +7,12 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from txl_export.errors import InputError
+from txl_export.storage.replaceable import Ownership, file_target, is_device, is_occupied, resolved
 
 _DRAFT = ".txl-draft-"
 _GRACE_SECONDS = 10
@@ -21,17 +22,15 @@ _REMEDIES = {
     errno.EFBIG: "raise the limit on file size or choose another disk",
 }
 
-Ownership = Callable[[Path], bool]
-
 
 @contextmanager
 def new_file(destination: Path) -> Iterator[Path]:
     """Yield a path to write; when the block ends well, that file replaces `destination`."""
     with _explained(destination):
-        if _is_device(destination):
+        if is_device(destination):
             yield destination  # a pipe or a device can't be replaced
             return
-        target = _file_target(destination)
+        target = file_target(destination)
         with _workspace(target) as draft:
             yield draft
             _flush(draft)
@@ -44,69 +43,36 @@ def new_file(destination: Path) -> Iterator[Path]:
 def check_writable(destination: Path) -> None:
     """Fail now as `new_file` would later, so that a bad path doesn't cost a long job's result."""
     with _explained(destination):
-        if not _is_device(destination):
-            with _workspace(_file_target(destination)) as draft:
+        if not is_device(destination):
+            with _workspace(file_target(destination)) as draft:
                 draft.touch()
 
 
 @contextmanager
-def new_folder(destination: Path, *, force: bool, is_ours: Ownership) -> Iterator[Path]:
+def new_folder(
+    destination: Path, *, force: bool, is_ours: Ownership, inputs: Sequence[Path] = ()
+) -> Iterator[Path]:
     """Yield an empty folder to fill; when the block ends well, it becomes `destination`.
 
-    A folder with files in it is replaced only with `force`, and only if `is_ours` accepts it.
+    A folder with files in it is replaced only with `force`, only if `is_ours` accepts it, and
+    only if none of the `inputs` lies inside it.
     """
     with _explained(destination):
-        target = _resolved(destination)
-        _is_occupied(destination, force, is_ours)
+        target = resolved(destination)
+        is_occupied(destination, force, is_ours, inputs)
         with _workspace(target) as draft:
             draft.mkdir()
             yield draft
             for path in [*draft.rglob("*"), draft]:
                 _flush(path)
             # Another writer may have finished since the first look.
-            if _is_occupied(destination, force, is_ours):
+            if is_occupied(destination, force, is_ours, inputs):
                 _exchange(draft, target)
             else:
                 if sys.platform == "win32" and target.exists():
                     target.rmdir()
                 draft.rename(target)
             _flush(target.parent)
-
-
-def _resolved(destination: Path) -> Path:
-    """What a link leads to is replaced, and the link stays."""
-    return Path(os.path.realpath(destination))
-
-
-def _is_device(destination: Path) -> bool:
-    return destination.exists() and not (destination.is_file() or destination.is_dir())
-
-
-def _file_target(destination: Path) -> Path:
-    if destination.is_dir():
-        raise InputError(f"{destination} is a folder; name a file")
-    return _resolved(destination)
-
-
-def _is_occupied(destination: Path, force: bool, is_ours: Ownership) -> bool:
-    if _resolved(destination) == Path.cwd():
-        raise InputError("the output can't be the current folder; name a folder inside it")
-    if os.path.ismount(_resolved(destination)):
-        raise InputError(
-            f"{destination} is a mount point, which can't be replaced; name a folder inside it"
-        )
-    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
-        return False
-    if not destination.is_dir() or not is_ours(destination):
-        raise InputError(
-            f"{destination} holds something that this command didn't write, which even --force "
-            "won't replace; choose another output, or move it away"
-        )
-    if not force:
-        raise InputError(
-            f"{destination} exists; give --force to replace it, or choose another output"
-        )
-    return True
 
 
 @contextmanager
@@ -137,10 +103,19 @@ def _workspace(target: Path) -> Iterator[Path]:
         with _locked(folder):
             yield folder / target.name
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
         for parent in new_parents:
             with suppress(OSError):  # it stays if it holds a result
                 parent.rmdir()
+
+
+def _remove(folder: Path) -> None:
+    """An interruption waits until the folder is gone."""
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+    except BaseException:
+        _remove(folder)
+        raise
 
 
 def _remove_abandoned(parent: Path) -> None:

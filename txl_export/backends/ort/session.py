@@ -1,10 +1,14 @@
 """Opens ONNX Runtime sessions, and makes sure that they run where they were asked to."""
 
+import ctypes
+import os
+import weakref
 from pathlib import Path
 from typing import Any
 
 from txl_export.errors import UnavailableError
 from txl_export.machine.onnx_runtime import FATAL_ONLY, load_onnxruntime
+from txl_export.machine.threads import check_threads
 
 CPU = "CPUExecutionProvider"
 
@@ -21,6 +25,7 @@ def open_session(graph: Path, threads: int, providers: list[Any] | None = None) 
         raise UnavailableError(
             f"this ONNX Runtime has no {wanted}; install onnxruntime-gpu in its place"
         )
+    check_threads(threads)  # ONNX Runtime waits for ever if one of its threads can't start
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = FATAL_ONLY
@@ -40,4 +45,19 @@ def open_session(graph: Path, threads: int, providers: list[Any] | None = None) 
         raise UnavailableError(
             f"{wanted} didn't start, and ONNX Runtime would have run on the CPU instead; run: txl-export doctor"
         )
+    if threads > 1:
+        _THREADED.add(session)
     return session
+
+
+_THREADED: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _never_close() -> None:
+    """A fork has none of a session's threads. It still runs, but closing would wait for them."""
+    for session in _THREADED:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_close)
