@@ -80,11 +80,15 @@ class Geometry:
 
 
 def obstacle(contract: Contract, sm: int | None) -> str | None:
-    """Why the plugin can't serve this bundle on this chip, if it can't."""
+    """Why the kernel can't serve this bundle on this chip, if it can't."""
     if contract.memory != "kv":
-        return "the plugin reads projected keys and values, and this bundle has --memory hidden"
+        return "the kernel reads projected keys and values, and this bundle has --memory hidden"
+    if contract.config.bidirectional:
+        return "the kernel attends in one direction, and this model is bidirectional"
+    if contract.config.token_types:
+        return "the kernel has no term for token types, which this model has"
     if contract.config.d_head > LARGEST_HEAD:
-        return f"the plugin takes heads up to {LARGEST_HEAD} wide, not {contract.config.d_head}"
+        return f"the kernel takes heads up to {LARGEST_HEAD} wide, not {contract.config.d_head}"
     if sm is not None and sm < OLDEST_SM:
-        return f"the plugin needs SM {OLDEST_SM} (Ampere) or later, not SM {sm}"
+        return f"the kernel needs SM {OLDEST_SM} (Ampere) or later, not SM {sm}"
     return None

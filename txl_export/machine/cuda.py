@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export.errors import UnavailableError
-from txl_export.optional import require
+from txl_export.optional import PackageError, require
 
 
 def driver() -> Any:
@@ -44,9 +44,9 @@ class Gpu:
             ) from error
         major, minor = divmod(call("cuDriverGetVersion") // 10, 100)
         if major < driver().CUDA_VERSION // 1000:
-            raise UnavailableError(
-                f"cuda-bindings is newer than the driver's CUDA {major}.{minor}; "
-                f"run: pip install 'cuda-bindings<{major + 1}'"
+            raise PackageError(
+                f"cuda-bindings is newer than the driver's CUDA {major}.{minor}",
+                f"pip install 'cuda-bindings<{major + 1}'",
             )
         device = call("cuDeviceGet", 0)
 
