@@ -93,7 +93,7 @@ def _stateful(
 
 
 def python_config(
-    name: str, backend: str, threads: int, batching: Batching, streaming: bool
+    name: str, backend: str, threads: int, batching: Batching, streaming: bool = False
 ) -> str:
     settings = {
         "backend": backend,
