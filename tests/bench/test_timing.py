@@ -7,6 +7,7 @@ from benchmarks.floor import Work, work_of
 from tests.bundles import tiny_bundle
 from txl_export import load
 from txl_export.backends.eager import EagerBackend
+from txl_export.backends.pool import Pool
 from txl_export.bench import timing
 from txl_export.checkpoints import preset_config
 
@@ -35,13 +36,13 @@ def test_rounds_that_disagree_are_unstable():
 
 def test_backends_get_the_same_work_with_full_memories(monkeypatch):
     bundle, checkpoint = tiny_bundle()
-    calls, honest = [], timing.State.step
+    calls, honest = [], Pool.step
 
-    def step(state, segment, **options):
-        calls.append((state.seen.tolist(), segment.tolist(), options["targets"].tolist()))
-        return honest(state, segment, **options)
+    def step(pool, slots, segment, lengths, targets):
+        calls.append(([slot.seen for slot in slots], segment.tolist(), targets.tolist()))
+        return honest(pool, slots, segment, lengths, targets)
 
-    monkeypatch.setattr(timing.State, "step", step)
+    monkeypatch.setattr(Pool, "step", step)
     for backend in load(bundle).backend, EagerBackend(checkpoint.model(), bundle.contract, 1):
         loop = timing.recurrent_loop(backend, 2, 5)
         loop(), loop()

@@ -2,13 +2,16 @@
 
 import csv
 import itertools
+import json
 from pathlib import Path
 
 import pytest
 
 from tests.cli.running import bundle_with_a_wrong_weight, document, refusal, run
+from txl_export.bench import sweep as sweeping
 
 QUICK = ("--steps", 2, "--no-cold-start")
+ONE_ROW = (*QUICK, "--no-eager", "--backend", "onnxruntime", "--segment-len", 4)
 
 
 def test_the_default_run(bundle):
@@ -26,8 +29,8 @@ def test_the_default_run(bundle):
 
 
 def test_the_table_says_shared_settings_once_and_fits_a_terminal(bundle):
-    lines = run("bench", bundle, *QUICK).stdout.splitlines()
-    assert lines[0] == "Timed onnxruntime, fp32, memory 10, batch 1"
+    lines = run("bench", bundle, *QUICK, "--backend", "onnxruntime").stdout.splitlines()
+    assert lines[0] == "Timed task score, onnxruntime, fp32, memory 10, threads 1, batch 1"
     assert lines[2].split() == [
         "segment",
         "p50",
@@ -70,9 +73,10 @@ def test_a_sweep_in_every_format(bundle):
 
 
 def test_precisions_sampling_and_no_baseline(bundle):
-    flags = "--precision", "fp32,int8", "--task", "sample", "--no-eager", "--segment-len", 1
-    report = document("bench", bundle, *QUICK, *flags, "--plot", "a.svg")
+    flags = "--precision", "fp32,int8", "--task", "sample"
+    report = document("bench", bundle, *ONE_ROW, *flags, "--plot", "a.svg", "--markdown", "a.md")
     assert report["task"] == "sample"
+    assert all("task sample" in Path(name).read_text().lower() for name in ("a.svg", "a.md"))
     assert [(r["precision"], r["speedup"]) for r in report["results"]] == [
         ("fp32", None),
         ("int8", None),
@@ -89,6 +93,58 @@ def test_a_speed_up_of_a_wrong_model_is_marked_everywhere():
     assert all("FAILED" in Path(name).read_text() for name in outputs[1::2])
 
 
+def test_threads_perplexity_and_a_budget(bundle, text):
+    flags = "bench", bundle, *ONE_ROW, "--threads", "1,2", "--text", text
+    report, scored = document(*flags, "--budget", 1e6), document("score", bundle, text)
+    rows = report["results"]
+    assert [(row["threads"], row["device"]) for row in rows] == [
+        (1, "CPU, 1 thread"),
+        (2, "CPU, 2 threads"),
+    ]
+    assert [row["perplexity"] for row in rows] == [pytest.approx(scored["perplexity"], 1e-4)] * 2
+    assert report["text_tokens"] == scored["tokens"]
+    assert [row for row in rows if row["best"]] == [max(rows, key=lambda r: r["tokens_per_second"])]
+    assert "none fits" in run(*flags, "--budget", 1e-9).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_baseline_fails_only_what_has_slowed(bundle, encoding):
+    flags = "bench", bundle, *ONE_ROW, "--steps", 1, "--baseline", "before.json"
+    before = document(*flags[:-2])
+    (row,) = before["results"]
+    del row["threads"], row["memory_precision"]  # as the first release wrote it
+
+    def compared(p50_ms, *more, status):
+        row["p50_ms"] = p50_ms
+        Path("before.json").write_text(json.dumps(before), encoding, newline="\r\n")
+        return run(*flags, *more, status=status)
+
+    assert "0 slowed by more than the noise" in compared(1e6, status=0).stdout
+    assert "Slower than the baseline" in compared(1e-6, status=1).stderr
+    assert "No row of before.json" in compared(1e6, "--batch", 2, status=2).stderr
+    assert "the same --task" in compared(1e6, "--task", "sample", status=2).stderr
+    assert "not a report" in compared(None, status=2).stderr
+
+
+def test_what_fails_loses_no_rows(bundle, monkeypatch):
+    honest = sweeping.time_backends
+
+    def fails_at_two(backends, batch, **options):
+        if batch == 2:
+            raise RuntimeError("no room")
+        return honest(backends, batch=batch, **options)
+
+    monkeypatch.setattr(sweeping, "time_backends", fails_at_two)
+    flags = "--backend", "onnxruntime,tensorrt", "--batch", "1,2,3", "--csv", "a.csv", "--json"
+    result = run("bench", bundle, *ONE_ROW, *flags, status=1)
+    report = json.loads(result.stdout)
+    assert [row["batch"] for row in report["results"]] == [1, 3]
+    assert len(Path("a.csv").read_text().splitlines()) == 3
+    assert len(report["untimed"]) == 2
+    assert "batch 2, segment 4: RuntimeError: no room" in result.stderr
+    assert "--engine" in refusal("bench", bundle, "--backend", "tensorrt")
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -96,6 +152,13 @@ def test_a_speed_up_of_a_wrong_model_is_marked_everywhere():
         ("--batch 1,0", "--batch is 0"),
         ("--segment-len 1,9", "--max-segment-len 9"),
         ("--mem-len 10,0", "same_length"),
+        ("--threads 1,0", "--threads is 0"),
+        ("--budget nan", "positive"),
+        ("--baseline a.csv", "--json"),
+        ("--baseline text.txt", "not valid JSON"),
+        ("--text /dev/null", "fewer than 2 tokens"),
+        ("--text text.txt --csv text.txt", "an input"),
+        ("--backend onnxruntime --memory-precision int8", "--backend fused"),
         ("--steps 0", "steps is 0"),
         ("--plot a.gif", ".png"),
         ("--csv .", "is a folder"),

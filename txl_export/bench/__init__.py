@@ -1,7 +1,8 @@
 """Latency, measured beside the eager reference."""
 
+from txl_export.bench.plot import plot_bench
 from txl_export.bench.report import BenchReport
 from txl_export.bench.sweep import run_benchmark
 from txl_export.bench.timing import Timing, time_backends
 
-__all__ = ["BenchReport", "Timing", "run_benchmark", "time_backends"]
+__all__ = ["BenchReport", "Timing", "plot_bench", "run_benchmark", "time_backends"]

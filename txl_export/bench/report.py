@@ -4,53 +4,27 @@ import csv
 import io
 import re
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from txl_export.bench.cold_start import ColdStart
-from txl_export.bench.timing import Timing
-from txl_export.parity import ParityReport
+from txl_export.bench.budget import best_within
+from txl_export.bench.row import SETTINGS, BenchRow, describe
+from txl_export.errors import CheckError, InputError, TxlError
 
 
 @dataclass(frozen=True)
-class BenchRow:
-    backend: str
-    device: str
-    precision: str
-    mem_len: int
-    batch: int
-    segment_len: int
-    timing: Timing
-    eager: Timing | None
-    parity: ParityReport
-    state_bytes: int
-    cold_start: ColdStart | None
+class Untimed:
+    """Settings that failed to export, open or run."""
+
+    settings: str
+    error: Exception
 
     @property
-    def speedup(self) -> float | None:
-        return self.eager.p50_ms / self.timing.p50_ms if self.eager else None
-
-    @property
-    def unstable(self) -> bool:
-        return self.timing.unstable or bool(self.eager and self.eager.unstable)
-
-    def to_dict(self) -> dict[str, Any]:
-        settings = ("backend", "device", "precision", "mem_len", "batch", "segment_len")
-        return {
-            **{name: getattr(self, name) for name in settings},
-            **asdict(self.timing),
-            "tokens_per_second": 1e3 * self.batch * self.segment_len / self.timing.mean_ms,
-            **{f"eager_{p}": getattr(self.eager, p, None) for p in ("p50_ms", "p90_ms", "p99_ms")},
-            "speedup": self.speedup,
-            "parity": "passed" if self.parity.passed else "FAILED",
-            "parity_summary": self.parity.summary,
-            "unstable": self.unstable,
-            "state_bytes": self.state_bytes,
-            **{
-                name: getattr(self.cold_start, name, None)
-                for name in ("ready_ms", "first_token_ms", "peak_memory_bytes")
-            },
-        }
+    def reason(self) -> str:
+        cause = " ".join(str(self.error).split())
+        return (
+            cause if isinstance(self.error, TxlError) else f"{type(self.error).__name__}: {cause}"
+        )
 
 
 @dataclass(frozen=True)
@@ -60,23 +34,83 @@ class BenchReport:
     rows: list[BenchRow]
     machine: dict[str, Any]
     notes: list[str]
+    untimed: list[Untimed] = field(default_factory=list)
+    text_tokens: int | None = None  # how many the perplexity covers: all but the text's first
+    baseline: str | None = None
+    budget_ms: float | None = None
 
     @property
     def passed(self) -> bool:
-        return all(row.parity.passed for row in self.rows)
+        return not self.problems
+
+    @property
+    def best(self) -> BenchRow | None:
+        return None if self.budget_ms is None else best_within(self.rows, self.budget_ms)
+
+    @property
+    def problems(self) -> list[TxlError]:
+        """All that keeps the run from passing, each with its exit status."""
+        wrong = dict.fromkeys(row.parity.summary for row in self.rows if not row.parity.passed)
+        problems: list[TxlError] = [CheckError(f"Parity {summary}") for summary in wrong]
+        problems += [
+            CheckError(
+                f"Slower than the baseline by {row.change:.0%}, where noise explains "
+                f"{row.noise:.0%}: {describe(row.settings)}"
+            )
+            for row in self.rows
+            if row.regressed
+        ]
+        for untimed in self.untimed:
+            problems.append(TxlError(f"Failed at {untimed.settings}: {untimed.reason}"))
+            problems[-1].exit_status = getattr(untimed.error, "exit_status", 1)
+        if self.baseline is not None and not any(row.earlier for row in self.rows):
+            problems.append(
+                InputError(
+                    f"No row of {self.baseline} has these settings; give the flags that made it"
+                )
+            )
+        return problems
+
+    def conclusions(self) -> list[str]:
+        lines = []
+        if self.text_tokens is not None:
+            lines.append(
+                f"Perplexity is over all {self.text_tokens:,} predicted tokens of the text, "
+                "in the bundle's segments."
+            )
+        if compared := [row for row in self.rows if row.earlier]:
+            lines.append(
+                f"{len(compared)} of {len(self.rows)} rows are in the baseline, and "
+                f"{sum(row.regressed for row in compared)} slowed by more than the noise."
+            )
+        if self.budget_ms is not None:
+            chosen = describe(best.settings) if (best := self.best) else "none fits"
+            lines.append(f"Best within {self.budget_ms:g} ms at p99: {chosen}.")
+        return lines
+
+    def records(self) -> list[dict[str, Any]]:
+        best = self.best
+        return [
+            row.to_dict() | {"best": None if self.budget_ms is None else row is best}
+            for row in self.rows
+        ]
 
     def to_dict(self) -> dict[str, Any]:
-        results = [row.to_dict() for row in self.rows]
         return {
             "bundle": self.bundle,
             "task": self.task,
-            "results": results,
+            "results": self.records(),
             "machine": self.machine,
             "notes": self.notes,
+            "passed": self.passed,
+            "untimed": [{"settings": u.settings, "reason": u.reason} for u in self.untimed],
+            "text_tokens": self.text_tokens,
+            "baseline": self.baseline,
+            "budget_ms": self.budget_ms,
         }
 
     def to_csv(self) -> str:
-        records = [{"bundle": self.bundle, "task": self.task, **row.to_dict()} for row in self.rows]
+        records = [{"bundle": self.bundle, "task": self.task, **row} for row in self.records()]
         text = io.StringIO()
         csv.writer(text).writerows(
             [list(records[0]), *(map(_inert, record.values()) for record in records)]
@@ -86,9 +120,9 @@ class BenchReport:
     def to_markdown(self) -> str:
         tables = [f"{title}:\n\n{markdown_table(*table)}" for title, table in self.tables().items()]
         lines = [
-            f"Bundle {_escaped(self.bundle)}, on {_escaped(self.describe_machine())}",
+            f"Bundle {_escaped(self.bundle)}, task {self.task}, on {_escaped(self.describe_machine())}",
             *tables,
-            *map(_escaped, self.notes),
+            *map(_escaped, (*self.conclusions(), *self.notes, *map(str, self.problems))),
         ]
         return "\n\n".join(lines) + "\n"
 
@@ -101,21 +135,23 @@ class BenchReport:
 
     def shared_settings(self) -> dict[str, Any]:
         """The settings that every row has in common."""
-        first = self.rows[0]
         return {
-            key: getattr(first, key)
-            for key, _, _ in _SETTINGS
-            if all(getattr(row, key) == getattr(first, key) for row in self.rows)
+            name: value
+            for name, value in self.rows[0].settings.items()
+            if all(row.settings[name] == value for row in self.rows)
         }
 
     def tables(self, without: Container[str] = ()) -> dict[str, tuple[list[str], list[list[str]]]]:
         """Headers and cells by title. Columns that nothing measured are left out."""
-        records, tables = [row.to_dict() for row in self.rows], {}
+        records, tables = self.records(), {}
+
+        def filled(columns: Iterable[_Column]) -> list[_Column]:
+            return [c for c in columns if any(record[c[0]] is not None for record in records)]
+
+        settings = filled((name, _HEADERS.get(name, name), str) for name in SETTINGS)
         for title, columns in _TABLES.items():
-            if measured := [
-                column for column in columns if any(r[column[0]] is not None for r in records)
-            ]:
-                shown = [column for column in (*_SETTINGS, *measured) if column[0] not in without]
+            if measured := filled(columns):
+                shown = [column for column in (*settings, *measured) if column[0] not in without]
                 cells = [
                     ["-" if r[key] is None else show(r[key]) for key, _, show in shown]
                     for r in records
@@ -148,10 +184,12 @@ def _inert(value: Any) -> Any:
 
 
 _Column = tuple[str, str, Any]
-_SETTINGS: list[_Column] = [
-    ("backend", "backend", str), ("precision", "type", str), ("mem_len", "memory", str),
-    ("batch", "batch", str), ("segment_len", "segment", str),
-]  # fmt: skip
+_HEADERS = {
+    "precision": "type",
+    "memory_precision": "memory type",
+    "mem_len": "memory",
+    "segment_len": "segment",
+}
 _TABLES: dict[str, list[_Column]] = {
     "Milliseconds for each step, with the memory full": [
         *((f"{p}_ms", p, three_figures) for p in ("p50", "p90", "p99")),
@@ -159,7 +197,10 @@ _TABLES: dict[str, list[_Column]] = {
         ("tokens_per_second", "tokens/s", three_figures),
         ("eager_p50_ms", "eager p50", three_figures),
         ("speedup", "speed-up", "{:.1f}x".format),
+        ("perplexity", "perplexity", "{:.5g}".format),
         ("parity", "parity", str),
+        ("change", "vs. baseline", "{:+.0%}".format),
+        ("best", "budget", lambda best: "best" * best),
     ],
     "Start-up and size": [
         ("ready_ms", "loaded, ms", three_figures),

@@ -4,28 +4,33 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-import tempfile
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, get_args
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-from txl_export import limits
-from txl_export.backends import Backend, default_threads, open_backend
-from txl_export.backends.registry import check_backend_name
-from txl_export.backends.source import load_source
+from numpy.typing import ArrayLike
+
+from txl_export.backends import Backend, open_backend
+from txl_export.backends.validation import check_ids
+from txl_export.bench.baseline import Baseline
 from txl_export.bench.cold_start import measure_cold_start
-from txl_export.bench.report import BenchReport, BenchRow
-from txl_export.bench.timing import MAX_STEPS, Task, time_backends
+from txl_export.bench.plan import Location, Plan
+from txl_export.bench.report import BenchReport, Untimed
+from txl_export.bench.row import BenchRow, describe
+from txl_export.bench.timing import Task, time_backends
+from txl_export.bench.variants import eager_rival, variant_of
 from txl_export.bundle import Bundle
 from txl_export.bundle.contract import Precision
+from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError
 from txl_export.machine.description import describe_machine
 from txl_export.optional import installed
-from txl_export.parity import check_parity
+from txl_export.parity import ParityReport, check_parity
 from txl_export.progress import StageProgress, no_stages
-
-Location = str | os.PathLike[str]
+from txl_export.streams import Model
 
 
 def run_benchmark(
@@ -33,6 +38,7 @@ def run_benchmark(
     *,
     backends: Sequence[str] = (),
     precisions: Sequence[Precision] = (),
+    memory_precisions: Sequence[str] = (),
     mem_lens: Sequence[int] = (),
     batches: Sequence[int] = (),
     segment_lens: Sequence[int] = (),
@@ -40,122 +46,146 @@ def run_benchmark(
     steps: int = 50,
     eager: bool = True,
     cold_start: bool = True,
-    threads: int | None = None,
+    threads: int | Sequence[int] | None = None,
     engine: Location | None = None,
     checkpoint: Location | None = None,
+    text: str | bytes | ArrayLike | None = None,
+    baseline: Location | None = None,
+    budget_ms: float | None = None,
     progress: StageProgress = no_stages,
 ) -> BenchReport:
-    """The default is one stream, in whole segments and in single tokens.
+    """The default is one stream, in whole segments and in single tokens, on each CPU backend.
 
-    Other precisions and memory lengths than the bundle's are exported for the run.
+    Other precisions and memory lengths than the bundle's are exported for the run. `text`, or its
+    ids, adds each row's perplexity. `baseline` is an earlier report's JSON file. What can't be
+    timed is listed in the report's `untimed`, and raises its error only if nothing could be.
     """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    contract, config = bundle.contract, bundle.contract.config
-    batches = [contract.check_batch(batch) for batch in batches or [1]]
-    segment_lens = [
-        contract.check_segment_len(n)
-        for n in dict.fromkeys(segment_lens or [config.segment_len, 1])
-    ]
-    mem_lens = [config.with_lengths(mem_len=n).mem_len for n in mem_lens or [config.mem_len]]
-    limits.check_range("the number of steps", steps, 1, MAX_STEPS)
-    if task not in get_args(Task):
-        raise InputError(f"the task is {task!r}; give one of {', '.join(get_args(Task))}")
-    threads = default_threads() if threads is None else threads
-    names = [check_backend_name(n) for n in backends or ["tensorrt" if engine else "onnxruntime"]]
-    if engine and ("tensorrt" not in names or precisions or mem_lens != [config.mem_len]):
-        raise InputError(
-            "an engine has one precision and memory length, and runs on tensorrt; drop the other options"
-        )
+    counts = threads if isinstance(threads, Sequence) else [] if threads is None else [threads]
+    plan = Plan(
+        bundle, backends, precisions, memory_precisions, mem_lens, counts, batches, segment_lens,
+        task, steps, engine, checkpoint,
+    )  # fmt: skip
+    if budget_ms is not None and not 0 < budget_ms < math.inf:
+        raise InputError(f"the budget is {budget_ms}; give a positive number of milliseconds")
+    earlier = None if baseline is None else Baseline.read(Path(baseline), task)
+    ids = None if text is None else _ids_of(bundle, text)
 
-    rows, notes = [], []
-    if eager and not installed("torch"):
-        eager, notes = False, ["PyTorch isn't installed, so there is no eager baseline."]
-    for precision, mem_len in itertools.product(precisions or [contract.precision], mem_lens):
-        with _variant(bundle, precision, mem_len, checkpoint, progress) as variant:
-            for name in names:
-                loading: dict[str, Any] = {"threads": threads, "checkpoint": checkpoint}
-                loading["engine"] = engine if name == "tensorrt" else None
-                backend = open_backend(variant, name, **loading)
-                progress(f"Checking {name}", 0, 1)
-                is_eager = name.startswith("eager")
-                parity = check_parity(
-                    variant,
-                    backend,
-                    checkpoint if is_eager else None,
-                    reference="eager" if is_eager else "recorded",
-                )
-                baseline = (
-                    [_baseline(variant, backend, threads, checkpoint, notes)] if eager else []
-                )
-                for batch, segment_len in itertools.product(batches, segment_lens):
-                    label = f"Timing {name}, {precision}, batch {batch}, segment {segment_len}"
-                    timing, *others = time_backends(
-                        [backend, *baseline], batch=batch, segment_len=segment_len, steps=steps, task=task,
-                        progress=functools.partial(progress, label),
-                    )  # fmt: skip
-                    opening = {"bundle": variant.folder, "backend": name, **loading}
-                    rows.append(
-                        BenchRow(
-                            name, backend.device, backend.contract.precision, mem_len, batch, segment_len, timing,
-                            others[0] if others else None, parity, backend.contract.state_bytes,
-                            measure_cold_start(opening, batch, segment_len) if cold_start else None,
-                        )
-                    )  # fmt: skip
-    if bundle.manifest.source.random_weights:
-        notes.append("The weights are random, which doesn't change the timings.")
-    if any(row.unstable for row in rows):
-        notes.append("Some timings were unstable; stop other programs, or raise --steps.")
-    machine = describe_machine() | {"threads": threads}
-    return BenchReport(str(bundle.folder), task, rows, machine, list(dict.fromkeys(notes)))
+    sweep = _Sweep(plan, ids, eager and installed("torch"), cold_start, progress)
+    sweep.run()
+    if not sweep.rows:
+        raise sweep.untimed[0].error
+    rows = [replace(row, earlier=earlier and earlier.find(row.settings)) for row in sweep.rows]
+    machine = describe_machine() | {"threads": max(plan.threads)}
+    remarks = {
+        "PyTorch isn't installed, so there is no eager baseline.": eager and not sweep.eager,
+        "The weights are random, which doesn't change the timings.": bundle.manifest.source.random_weights,
+        "Some timings were unstable; stop other programs, or raise --steps.": any(
+            row.unstable for row in rows
+        ),
+        "The baseline was timed on another kind of CPU.": earlier and earlier.cpu != machine["cpu"],
+    }
+    notes = [*dict.fromkeys(sweep.notes), *(note for note, applies in remarks.items() if applies)]
+    return BenchReport(
+        str(bundle.folder), task, rows, machine, notes, sweep.untimed,
+        None if ids is None else len(ids) - 1, None if baseline is None else str(baseline), budget_ms,
+    )  # fmt: skip
 
 
-@contextmanager
-def _variant(
-    bundle: Bundle,
-    precision: Precision,
-    mem_len: int,
-    checkpoint: Location | None,
-    progress: StageProgress,
-) -> Iterator[Bundle]:
+def _ids_of(bundle: Bundle, text: str | bytes | ArrayLike) -> Ints:
     contract = bundle.contract
-    if (precision, mem_len) == (contract.precision, contract.config.mem_len):
-        yield bundle
-        return
-    source = load_source(bundle, checkpoint)
-    from txl_export.export import export_bundle
-
-    with tempfile.TemporaryDirectory(prefix="txl-bench-") as folder:
-        yield export_bundle(
-            source, folder, mem_len=mem_len, precision=precision, max_segment_len=contract.max_segment_len,
-            memory=contract.memory, input_kind=contract.input, output_kind=contract.output, progress=progress,
-            tolerance=bundle.manifest.tolerance if precision == contract.precision else None,
-        ).bundle  # fmt: skip
-
-
-def _baseline(
-    bundle: Bundle, rival: Backend, threads: int, checkpoint: Location | None, notes: list[str]
-) -> Backend:
-    """Eager PyTorch on the rival's kind of device: fp32 on a CPU, and the rival's float type on a GPU."""
-    import torch
-
-    from txl_export.backends.eager import EagerBackend
-    from txl_export.checkpoints import random_checkpoint
-
-    try:
-        source = load_source(bundle, checkpoint)
-    except InputError:
-        if checkpoint:
-            raise
-        source = random_checkpoint(bundle.contract.config)
-        notes.append(
-            "The checkpoint isn't here, so eager ran on random weights of the same shapes."
+    if (contract.input, contract.output) != ("tokens", "log_probs"):
+        raise InputError(
+            "this bundle doesn't predict tokens, so it has no perplexity; drop the text"
         )
-    if not rival.on_gpu:
-        return EagerBackend(source.model(), bundle.contract, threads)
-    return EagerBackend(
-        source.model(),
-        bundle.contract,
-        threads,
-        "cuda",
-        getattr(torch, bundle.contract.memory_dtype),
-    )
+    if isinstance(text, str | bytes):
+        text = bundle.require_tokenizer().encode(text)
+    ids = check_ids(text, contract.config.vocab_size).ravel()
+    if len(ids) < 2:
+        raise InputError("the text has fewer than 2 tokens; give a longer one")
+    return ids
+
+
+@dataclass
+class _Sweep:
+    plan: Plan
+    ids: Ints | None
+    eager: bool
+    cold_start: bool
+    progress: StageProgress
+    rows: list[BenchRow] = field(default_factory=list)
+    untimed: list[Untimed] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def run(self) -> None:
+        plan = self.plan
+        for precision, mem_len in itertools.product(plan.precisions, plan.mem_lens):
+            form = {"precision": precision, "mem_len": mem_len}
+            with (
+                self._trying(form),
+                variant_of(
+                    plan.bundle, precision, mem_len, plan.checkpoint, self.progress
+                ) as bundle,
+            ):
+                for name, options in plan.openings():
+                    self._run_backend(bundle, name, options, form | options | {"backend": name})
+
+    @contextmanager
+    def _trying(self, settings: dict[str, Any]) -> Iterator[None]:
+        """Runtimes raise errors of their own kinds, and none is worth the rows already timed."""
+        try:
+            yield
+        except Exception as error:
+            # Its traceback would keep the failed model in memory for the rest of the sweep.
+            self.untimed.append(Untimed(describe(settings), error.with_traceback(None)))
+
+    def _run_backend(
+        self, bundle: Bundle, name: str, options: dict[str, Any], settings: dict[str, Any]
+    ) -> None:
+        perplexity = None  # threads don't change it, so it is measured once
+        for threads in self.plan.threads:
+            with self._trying(settings | {"threads": threads}):
+                backend = open_backend(bundle, name, threads=threads, **options)
+                parity = self._check(bundle, backend)
+                if self.ids is not None and perplexity is None and parity.passed:
+                    self.progress(f"Scoring the text on {name}", 0, 1)
+                    perplexity = Model(bundle, backend).score(self.ids).perplexity
+                loading = {"bundle": bundle.folder, "backend": name, "threads": threads, **options}
+                self._time_shapes(bundle, backend, loading, parity, perplexity)
+
+    def _check(self, bundle: Bundle, backend: Backend) -> ParityReport:
+        """Against the recording, which is quick, unless this backend's memory has another form."""
+        self.progress(f"Checking {backend.name}", 0, 1)
+        if backend.contract.memory == bundle.contract.memory:
+            return check_parity(bundle, backend, reference="recorded")
+        return check_parity(bundle, backend, self.plan.checkpoint, reference="eager")
+
+    def _time_shapes(
+        self, bundle: Bundle, backend: Backend, loading: dict[str, Any],
+        parity: ParityReport, perplexity: float | None,
+    ) -> None:  # fmt: skip
+        plan, contenders = self.plan, [backend]
+        if self.eager:
+            contenders.append(
+                eager_rival(bundle, backend, loading["threads"], plan.checkpoint, self.notes)
+            )
+        for batch, segment_len in itertools.product(plan.batches, plan.segment_lens):
+            settings = {
+                "backend": loading["backend"], "precision": backend.contract.precision,
+                "memory_precision": backend.memory_precision, "mem_len": bundle.contract.config.mem_len,
+                "threads": loading["threads"], "batch": batch, "segment_len": segment_len,
+            }  # fmt: skip
+            with self._trying(settings):
+                timing, *others = time_backends(
+                    contenders, batch=batch, segment_len=segment_len, steps=plan.steps, task=plan.task,
+                    progress=functools.partial(self.progress, f"Timing {describe(settings)}"),
+                )  # fmt: skip
+                row = BenchRow(
+                    **settings, device=backend.device, on_gpu=backend.on_gpu, timing=timing,
+                    eager=others[0] if others else None, parity=parity, perplexity=perplexity,
+                    state_bytes=backend.pool.state_bytes, cold_start=None,
+                )  # fmt: skip
+                self.rows.append(row)  # now, so that a failed cold start doesn't cost the timing
+                if self.cold_start:
+                    started = measure_cold_start(loading, batch, segment_len)
+                    self.rows[-1] = replace(row, cold_start=started)

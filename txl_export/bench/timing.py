@@ -4,13 +4,13 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from txl_export import limits
-from txl_export.backends import Backend, State
+from txl_export.backends import Backend
 from txl_export.bundle import Contract, Memory
 from txl_export.errors import InputError
 from txl_export.progress import Progress, no_progress
@@ -92,48 +92,52 @@ def time_backends(
     )
 
 
-def recurrent_loop(backend: Backend, batch: int, segment_len: int, task: Task = "score") -> Step:
-    """Every backend gets the same ids, and returns losses or a sampled token to the host."""
-    contract, random = backend.contract, np.random.default_rng(0)
-    if task == "sample" and contract.output == "hidden":
+def check_task(contract: Contract, task: Task) -> None:
+    if task not in get_args(Task):
+        raise InputError(f"the task is {task!r}; give one of {', '.join(get_args(Task))}")
+    if task == "sample" and contract.output != "log_probs":
         raise InputError(
-            "this bundle gives hidden states, so there is nothing to sample; use --task score"
+            "this bundle has no vocabulary head, so there is nothing to sample; use --task score"
         )
+
+
+def recurrent_loop(backend: Backend, batch: int, segment_len: int, task: Task = "score") -> Step:
+    """Every backend gets the same ids, and returns losses or a sampled token to the host.
+
+    A model with no vocabulary head returns its outputs.
+    """
+    contract, pool, random = backend.contract, backend.pool, np.random.default_rng(0)
+    check_task(contract, task)
     shape = (contract.check_batch(batch), contract.check_segment_len(segment_len))
-    state, sampler = full_state(backend, batch), Sampler(seed=0)
-    pool = [
-        (
-            random_inputs(contract, shape, random),
-            zipf_ids(random, contract.config.vocab_size, shape),
-        )
-        for _ in range(16)
-    ]
-    turns = itertools.cycle(pool)
+    memory, sampler = _full_memory(contract), Sampler(seed=0)
+    slots, lengths = (
+        [pool.take(memory) for _ in range(batch)],
+        np.full(batch, segment_len, np.int64),
+    )
+    segments = itertools.cycle([random_inputs(contract, shape, random) for _ in range(16)])
+    predicts = contract.output == "log_probs"
+    targets = itertools.cycle(
+        [zipf_ids(random, contract.config.vocab_size, shape) for _ in range(16 * predicts)]
+    )
 
     def step() -> float | None:
-        inputs, targets = next(turns)
-        if contract.output == "hidden":
-            state.step(inputs).hidden()
+        if not predicts:
+            pool.step(slots, next(segments), lengths).hidden()
         elif task == "score":
-            state.step(inputs, targets=targets).nll()
+            pool.step(slots, next(segments), lengths, next(targets)).nll()
         else:
-            prediction = state.step(inputs)
-            for row in range(batch):
-                sampler.sample(prediction.next_token(row))
-        return state.device_seconds
+            for distribution in pool.step(slots, next(segments), lengths).next_tokens(range(batch)):
+                sampler.sample(distribution)
+        return pool.device_seconds
 
     return step
 
 
-def full_state(backend: Backend, batch: int) -> State:
-    """Streams whose memory is full. What it holds doesn't change the work, so it is noise."""
-    contract = backend.contract
-    noise = np.random.default_rng(0).standard_normal(
-        contract.memory_shape(contract.config.mem_len), np.float32
-    )
-    return backend.load(
-        [Memory(contract.config.mem_len, [noise] * len(contract.memory_names))] * batch
-    )
+def _full_memory(contract: Contract) -> Memory:
+    """What it holds doesn't change the work, so it is noise."""
+    mem_len = contract.config.mem_len
+    noise = np.random.default_rng(0).standard_normal(contract.memory_shape(mem_len), np.float32)
+    return Memory(mem_len, [noise] * len(contract.memory_names))
 
 
 def zipf_ids(

@@ -13,8 +13,6 @@ from txl_export.cli.output import json_option, note, print_json, print_table, pr
 if TYPE_CHECKING:
     from txl_export.bench import BenchReport
 
-_SHARED = {"mem_len": "memory {}", "batch": "batch {}", "segment_len": "segment {}"}
-
 
 @click.command()
 @options.bundle_argument
@@ -23,7 +21,7 @@ _SHARED = {"mem_len": "memory {}", "batch": "batch {}", "segment_len": "segment 
     "backends",
     type=options.CommaList(click.STRING, "name"),
     default=(),
-    help=f"Any of {options.BACKENDS_HELP}.",
+    help=f"Any of {options.BACKENDS_HELP}.  [default: onnxruntime and fused]",
 )
 @click.option(
     "--precision",
@@ -31,6 +29,14 @@ _SHARED = {"mem_len": "memory {}", "batch": "batch {}", "segment_len": "segment 
     type=options.CommaList(click.Choice(options.PRECISIONS), "name"),
     default=(),
     help=f"Any of {', '.join(options.PRECISIONS)}, exported for the run.  [default: the bundle's]",
+)
+@click.option(
+    "--memory-precision",
+    "memory_precisions",
+    type=options.CommaList(click.Choice(options.MEMORY_PRECISIONS), "name"),
+    default=(),
+    help=f"Any of {', '.join(options.MEMORY_PRECISIONS)}, for the fused backend's memory.  "
+    "[default: by precision]",
 )
 @click.option(
     "--mem-len",
@@ -70,35 +76,58 @@ _SHARED = {"mem_len": "memory {}", "batch": "batch {}", "segment_len": "segment 
     show_default=True,
     help="Measure start-up and peak memory in a new process.",
 )
-@options.machine_options
+@click.option(
+    "--threads",
+    type=options.CommaList(options.THREADS, "n"),
+    default=(),
+    help="CPU threads.  [default: one for each core]",
+)
+@options.engine_option
+@options.source_option
+@click.option("--text", metavar="FILE", help="Add each row's perplexity on all of this text.")
+@click.option("--ids", type=options.PATH, help="As --text, from the ids in this .npy file.")
+@options.raw_option
+@click.option(
+    "--baseline",
+    type=options.PATH,
+    help="An earlier run's --json output. Exit 1 if a row's p50 has slowed by more than the noise: "
+    "10%, plus half of each run's spread.",
+)
+@click.option(
+    "--budget",
+    "budget_ms",
+    type=float,
+    metavar="MS",
+    help="Mark the best row whose p99 fits: the lowest perplexity (with no text, the longest memory "
+    "and finest precision), then the most tokens a second.",
+)
 @click.option("--csv", type=options.PATH, help="Also write the results to this CSV file.")
 @click.option("--markdown", type=options.PATH, help="Also write the tables to this Markdown file.")
 @click.option("--plot", type=options.PATH, help="Draw the latencies to this .png, .svg or .pdf.")
 @json_option
 def bench(
-    bundle: Path,
-    csv: Path | None,
-    markdown: Path | None,
-    plot: Path | None,
-    as_json: bool,
-    **settings: Any,
-) -> None:
+    bundle: Path, text: str | None, ids: Path | None, raw: bool | None, csv: Path | None,
+    markdown: Path | None, plot: Path | None, as_json: bool, **settings: Any,
+) -> None:  # fmt: skip
     """Measure latency beside eager PyTorch, with the memory full.
 
     Lists such as --batch 1,8,32 sweep every combination.
     """
-    from txl_export import plots
-    from txl_export.bench import run_benchmark
+    from txl_export.bench import plot_bench, run_benchmark
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
+    from txl_export.cli.tokens import read_tokens
     from txl_export.storage.atomic import new_file
+    from txl_export.storage.figures import check_picture
 
     opened = Bundle(bundle)
     if plot:
-        plots.check_destination(plot)
-    check_destinations({"--csv": csv, "--markdown": markdown, "--plot": plot}, opened)
+        check_picture(plot)
+    outputs = {"--csv": csv, "--markdown": markdown, "--plot": plot}
+    check_destinations(outputs, opened, [text, ids, settings["baseline"]])
+    tokens = read_tokens(opened, text, ids, raw)
     with stages() as progress:
-        report = run_benchmark(opened, progress=progress, **settings)
+        report = run_benchmark(opened, text=tokens, progress=progress, **settings)
     try:
         if as_json:
             print_json(report.to_dict())
@@ -110,23 +139,22 @@ def bench(
                 with new_file(path) as draft:
                     draft.write_bytes(render().encode(errors="replace"))
         if plot:
-            plots.plot_bench(report.to_dict(), plot)
-    for text in report.notes:
-        note(f"Note: {text}")
-    for summary in dict.fromkeys(
-        row.parity.summary for row in report.rows if not row.parity.passed
-    ):
-        note(f"Parity {summary}")
-    if not report.passed:
-        raise SystemExit(1)
+            plot_bench(report, plot)
+    for remark in report.notes:
+        note(f"Note: {remark}")
+    for problem in report.problems:
+        note(str(problem))
+    if report.problems:
+        raise SystemExit(report.problems[0].exit_status)
 
 
 def show_bench(report: BenchReport) -> None:
     """What all rows share is said once, so that the tables fit a terminal."""
+    from txl_export.bench.row import describe
+
     shared = report.shared_settings()
-    said = ", ".join(_SHARED.get(key, "{}").format(value) for key, value in shared.items())
-    if said:
-        click.echo(f"Timed {said}")
+    click.echo(", ".join(filter(None, (f"Timed task {report.task}", describe(shared)))))
     for title, table in report.tables(without=shared).items():
         print_table(title, *table)
-    click.echo(printable(report.describe_machine()))
+    for line in (*report.conclusions(), report.describe_machine()):
+        click.echo(printable(line))

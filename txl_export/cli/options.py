@@ -12,9 +12,10 @@ Decorator = Callable[[Any], Any]
 
 PATH = click.Path(path_type=Path, readable=False)
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+MEMORY_PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 BACKENDS_HELP = (
-    "onnxruntime (the default), onnxruntime-whole, onnxruntime-cuda, onnxruntime-tensorrt, "
-    "tensorrt, eager or eager-cuda"
+    "fused, onnxruntime, onnxruntime-whole, eager, and for a GPU fused-cuda, onnxruntime-cuda, "
+    "onnxruntime-tensorrt, tensorrt or eager-cuda"
 )
 
 
@@ -54,6 +55,7 @@ class Bounded(click.ParamType):  # type: ignore[type-arg]
 MEM_LEN = Bounded(0, limits.MAX_MEM_LEN)
 SEGMENT_LEN = Bounded(1, limits.MAX_SEGMENT_LEN)
 BATCH = Bounded(1, limits.MAX_BATCH)
+THREADS = Bounded(1, limits.MAX_THREADS)
 
 
 def _parse_settings(
@@ -79,18 +81,20 @@ output_folder = click.option(
 )
 force_option = click.option("--force", is_flag=True, help="Replace this command's earlier output.")
 engine_option = click.option("--engine", type=PATH, help="A TensorRT engine, or its folder.")
+source_option = click.option(
+    "--checkpoint",
+    metavar="PATH",
+    help="Where the bundle's checkpoint is now, for the eager reference.",
+)
 machine_options = combined(
     engine_option,
-    click.option(
-        "--threads",
-        type=Bounded(1, limits.MAX_THREADS),
-        help="CPU threads.  [default: one for each core]",
-    ),
-    click.option(
-        "--checkpoint",
-        metavar="PATH",
-        help="Where the bundle's checkpoint is now, for the eager reference.",
-    ),
+    click.option("--threads", type=THREADS, help="CPU threads.  [default: one for each core]"),
+    source_option,
+)
+memory_precision_option = click.option(
+    "--memory-precision",
+    type=click.Choice(MEMORY_PRECISIONS),
+    help="The type of the fused backend's memory.  [default: by the bundle's precision]",
 )
 backend_options = combined(
     click.option("--backend", metavar="NAME", help=f"One of {BACKENDS_HELP}."), machine_options

@@ -11,7 +11,6 @@ from txl_export.cli import options
 from txl_export.cli.output import json_option, note, print_fields, print_json, print_table, progress
 
 if TYPE_CHECKING:
-    from txl_export.bundle import Bundle
     from txl_export.parity import ParityReport
     from txl_export.parity.expected import Errors
 
@@ -54,20 +53,19 @@ def parity(
     as_json: bool, **checking: Any,
 ) -> None:  # fmt: skip
     """Check a backend against the reference, segment by segment."""
-    from txl_export import plots
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
-    from txl_export.parity import check_parity
+    from txl_export.cli.tokens import read_tokens
+    from txl_export.parity import check_parity, plot_parity
+    from txl_export.storage.figures import check_picture
     from txl_export.streams import load
 
-    if text and ids:
-        raise click.UsageError("Give a text file or --ids, not both.")
     opened = Bundle(bundle)
     if plot:
-        plots.check_destination(plot)
+        check_picture(plot)
     check_destinations({"--plot": plot}, opened, [text, ids])
     opened.verify()  # a pass speaks for the whole bundle, not only for the files that it ran
-    tokens = _read_tokens(opened, text, ids, raw)
+    tokens = read_tokens(opened, text, ids, raw)
     model = load(opened, backend, threads=threads, engine=engine, checkpoint=checkpoint)
     with progress("Comparing") as update:
         report = check_parity(
@@ -80,7 +78,7 @@ def parity(
         _show_segments(report)
         show_parity(report)
     if plot:
-        plots.plot_parity(document, plot)
+        plot_parity(document, plot)
     if report.failure and save_failure:
         from txl_export.engine.polygraphy_case import save_case
 
@@ -141,16 +139,3 @@ def _show_segments(report: ParityReport) -> None:
         headers[: len(rows[0])],
         rows,
     )
-
-
-def _read_tokens(bundle: Bundle, text: str | None, ids: Path | None, raw: bool | None) -> Any:
-    from txl_export.parity.scenario import MAX_TOKENS
-    from txl_export.streams import sources
-    from txl_export.streams.corpus import open_corpus
-
-    with open_corpus(bundle) as corpus:
-        if ids:
-            return corpus.read(sources.add_id_file(corpus, ids)[0], 0, MAX_TOKENS)
-        return (
-            corpus.read(sources.add_text_file(corpus, text, raw), 0, MAX_TOKENS) if text else None
-        )

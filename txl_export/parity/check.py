@@ -20,7 +20,13 @@ from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError
 from txl_export.parity.expected import Errors, Expected, measure_step
 from txl_export.parity.recording import Recording
-from txl_export.parity.report import TOLERANCES, Failure, ParityReport, SegmentResult
+from txl_export.parity.report import (
+    MEMORY_TOLERANCES,
+    TOLERANCES,
+    Failure,
+    ParityReport,
+    SegmentResult,
+)
 from txl_export.parity.scenario import Scenario, Segment
 from txl_export.progress import Progress, no_progress
 
@@ -51,7 +57,7 @@ def check_parity(
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     backend = backend or open_backend(bundle)
     if tolerance is None:
-        tolerance = bundle.manifest.tolerance or TOLERANCES[bundle.contract.precision]
+        tolerance = _default_tolerance(bundle, backend)
     check_tolerance(tolerance)
     given: dict[str, Any] = {"segment_len": segment_len, "turnovers": turnovers, "seed": seed}
     given = {name: value for name, value in given.items() if value is not None}
@@ -92,6 +98,12 @@ def check_parity(
         tolerance, scenario.turnovers(bundle.contract), bundle.manifest.source.random_weights,
         segments, failure, *losses,
     )  # fmt: skip
+
+
+def _default_tolerance(bundle: Bundle, backend: Backend) -> float:
+    weights = TOLERANCES[bundle.contract.precision]
+    memory = MEMORY_TOLERANCES[backend.memory_precision or "fp32"]
+    return max(bundle.manifest.tolerance or weights, memory if memory > weights else 0)
 
 
 def check_tolerance(tolerance: float) -> None:

@@ -13,6 +13,8 @@ from txl_export.parity.expected import Errors
 
 # On relative errors. docs/parity.md derives each from its format's rounding.
 TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.25, "int4": 0.9}
+# For a memory that is kept in a coarser format than the bundle's. Its int8 uses all 8 bits.
+MEMORY_TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.125}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,87 @@
+"""A benchmark's settings, checked before anything is timed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from txl_export import limits
+from txl_export.backends import default_threads
+from txl_export.backends.registry import check_backend_name
+from txl_export.bench.timing import MAX_STEPS, Task, check_task
+from txl_export.bundle import Bundle
+from txl_export.bundle.contract import Precision
+from txl_export.errors import InputError
+from txl_export.parity.coverage import CHOOSES_MEMORY_PRECISION, cpu_backends
+from txl_export.parity.report import MEMORY_TOLERANCES
+
+Location = str | os.PathLike[str]
+
+
+@dataclass
+class Plan:
+    """Empty lists become their defaults, and repeats are dropped."""
+
+    bundle: Bundle
+    backends: Sequence[str]
+    precisions: Sequence[Precision]
+    memory_precisions: Sequence[str]
+    mem_lens: Sequence[int]
+    threads: Sequence[int]
+    batches: Sequence[int]
+    segment_lens: Sequence[int]
+    task: Task
+    steps: int
+    engine: Location | None
+    checkpoint: Location | None
+
+    def __post_init__(self) -> None:
+        contract, config = self.bundle.contract, self.bundle.contract.config
+        default = ["tensorrt"] if self.engine else cpu_backends(self.bundle)
+        self.backends = _distinct(map(check_backend_name, self.backends or default))
+        self.batches = _distinct(map(contract.check_batch, self.batches or [1]))
+        self.segment_lens = _distinct(
+            map(contract.check_segment_len, self.segment_lens or [config.segment_len, 1])
+        )
+        self.mem_lens = _distinct(
+            config.with_lengths(mem_len=n).mem_len for n in self.mem_lens or [config.mem_len]
+        )
+        self.threads = _distinct(
+            limits.check_range("threads", n, 1, limits.MAX_THREADS)
+            for n in self.threads or [default_threads()]
+        )
+        limits.check_range("the number of steps", self.steps, 1, MAX_STEPS)
+        check_task(contract, self.task)
+        _check_names("precision", self.precisions, get_args(Precision))
+        _check_names("memory precision", self.memory_precisions, list(MEMORY_TOLERANCES))
+        other_models = self.precisions or self.mem_lens != [config.mem_len]
+        if self.engine and ("tensorrt" not in self.backends or other_models):
+            raise InputError(
+                "an engine has one precision and memory length, and runs on tensorrt; drop the other options"
+            )
+        if self.memory_precisions and not CHOOSES_MEMORY_PRECISION & set(self.backends):
+            raise InputError("--memory-precision is the fused backend's; give --backend fused")
+        self.precisions = _distinct(self.precisions or [contract.precision])
+
+    def openings(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each backend's name, with the other arguments that open it but for the threads."""
+        for name in self.backends:
+            engine = self.engine if name == "tensorrt" else None
+            options = {"engine": engine, "checkpoint": self.checkpoint}
+            if self.memory_precisions and name in CHOOSES_MEMORY_PRECISION:
+                for precision in _distinct(self.memory_precisions):
+                    yield name, options | {"memory_precision": precision}
+            else:
+                yield name, options
+
+
+def _distinct(values: Any) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+def _check_names(setting: str, names: Sequence[str], allowed: Sequence[str]) -> None:
+    for name in names:
+        if name not in allowed:
+            raise InputError(f"the {setting} is {name!r}; give one of {', '.join(allowed)}")
