@@ -26,29 +26,26 @@ def backend_of(checkpoint, precision="fp32"):
 
 
 def tampered(at_step, tamper, **form):
-    """A backend that calls `tamper(rings, rings before the step)` after one step of each state."""
+    """A backend that calls `tamper(a row's tensors, those before the step)` after one of its steps."""
+    backend = OrtBackend(tiny_bundle(**form)[0], 1)
+    pool, honest, runs = backend.pool, backend.pool.step, []
 
-    class Tampered(OrtBackend):
-        def load(self, memories):
-            state, steps = super().load(memories), iter(range(10**6))
-            honest = state._step
+    def step(slots, *arguments):
+        before = pool.memory(slots[0])
+        prediction = honest(slots, *arguments)
+        runs.append(slots)
+        if slots is runs[0] and runs.count(slots) == at_step + 1:
+            memory = pool.memory(slots[0])
+            tamper(memory.tensors, before.tensors)
+            slots[0] = pool.take(memory)
+        return prediction
 
-            def step(*arguments):
-                state._fit(arguments[0].shape[1])
-                before = [ring.copy() for ring in state._rings]
-                prediction = honest(*arguments)
-                if next(steps) == at_step:
-                    tamper(state._rings, before)
-                return prediction
-
-            state._step = step
-            return state
-
-    return Tampered(tiny_bundle(**form)[0], 1)
+    pool.step = step
+    return backend
 
 
-def forget_layer_1(rings, before):
-    rings[2][:], rings[3][:] = before[2:]
+def forget_layer_1(tensors, before):
+    tensors[2:] = before[2:]
 
 
 @pytest.mark.parametrize("reference", REFERENCES)
@@ -109,7 +106,7 @@ def test_swapped_layers(precision, reference):
 
 @pytest.mark.parametrize("reference", REFERENCES)
 def test_a_nan(reference):
-    report = check(tampered(1, lambda rings, _: rings[0].fill(np.nan)), reference)
+    report = check(tampered(1, lambda tensors, _: tensors[0].fill(np.nan)), reference)
     assert (report.failure.segment, report.failure.layer) == (1, 0)
     assert math.isnan(report.max_abs_error)
     assert "NaN" in report.summary

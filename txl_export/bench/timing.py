@@ -154,4 +154,4 @@ def random_inputs(
     random = random or np.random.default_rng(0)
     if contract.input == "tokens":
         return zipf_ids(random, contract.config.vocab_size, shape)
-    return random.standard_normal((*shape, contract.config.d_model), np.float32)
+    return random.standard_normal((*shape, contract.input_width), np.float32)

@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     type=click.Choice(["tokens", "embeddings"]),
     default="tokens",
     show_default=True,
-    help="What the graph takes.",
+    help="What the graph takes. A model with no vocabulary always takes vectors.",
 )
 @click.option(
     "--output-kind",

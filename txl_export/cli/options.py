@@ -91,13 +91,14 @@ machine_options = combined(
     click.option("--threads", type=THREADS, help="CPU threads.  [default: one for each core]"),
     source_option,
 )
-memory_precision_option = click.option(
-    "--memory-precision",
-    type=click.Choice(MEMORY_PRECISIONS),
-    help="The type of the fused backend's memory.  [default: by the bundle's precision]",
-)
 backend_options = combined(
-    click.option("--backend", metavar="NAME", help=f"One of {BACKENDS_HELP}."), machine_options
+    click.option("--backend", metavar="NAME", help=f"One of {BACKENDS_HELP}."),
+    machine_options,
+    click.option(
+        "--memory-precision",
+        type=click.Choice(MEMORY_PRECISIONS),
+        help="The type of the fused backend's memory.  [default: by the bundle's precision]",
+    ),
 )
 segment_option = click.option(
     "--segment-len", type=SEGMENT_LEN, help="Tokens in each step.  [default: the bundle's]"

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 def parity(
     bundle: Path, text: str | None, ids: Path | None, plot: Path | None, save_failure: Path | None,
     raw: bool | None, backend: str | None, engine: Path | None, threads: int | None, checkpoint: str | None,
-    as_json: bool, **checking: Any,
+    memory_precision: str | None, as_json: bool, **checking: Any,
 ) -> None:  # fmt: skip
     """Check a backend against the reference, segment by segment."""
     from txl_export.bundle import Bundle
@@ -66,7 +66,14 @@ def parity(
     check_destinations({"--plot": plot}, opened, [text, ids])
     opened.verify()  # a pass speaks for the whole bundle, not only for the files that it ran
     tokens = read_tokens(opened, text, ids, raw)
-    model = load(opened, backend, threads=threads, engine=engine, checkpoint=checkpoint)
+    model = load(
+        opened,
+        backend,
+        threads=threads,
+        engine=engine,
+        checkpoint=checkpoint,
+        memory_precision=memory_precision,
+    )
     with progress("Comparing") as update:
         report = check_parity(
             model.bundle, model.backend, checkpoint, ids=tokens, progress=update, **checking

@@ -84,11 +84,14 @@ def export_bundle(
             max_segment_len = Contract.default(lengths).max_segment_len
         elif segment_len is None and 0 < max_segment_len < lengths.segment_len:
             lengths = lengths.with_lengths(segment_len=max_segment_len)
-        if output_kind == "log_probs" and not checkpoint.has_head:
+        has_head = checkpoint.has_head and lengths.predicts_tokens
+        if not lengths.vocab_size:
+            input_kind = "embeddings"  # the only kind that it has
+        if output_kind == "log_probs" and not has_head:
             raise InputError(
                 "this checkpoint has no language-model head; give --output-kind hidden"
             )
-        output_kind = output_kind or ("log_probs" if checkpoint.has_head else "hidden")
+        output_kind = output_kind or ("log_probs" if has_head else "hidden")
         contract = Contract(lengths, max_segment_len, memory, precision, input_kind, output_kind)
         _check_size(contract)
 
@@ -104,8 +107,9 @@ def export_bundle(
                 "see --clamp-len and --same-length."
             )
         _write(checkpoint.with_config(lengths), contract, draft, progress)
+        task = getattr(checkpoint, "task", None)
         del checkpoint  # so that the reference and the runtime are never in memory together
-        reports = _check(Bundle.seal(draft, contract, source, tolerance), progress)
+        reports = _check(Bundle.seal(draft, contract, source, tolerance, task), progress)
     return ExportResult(Bundle(output), reports, notes)
 
 
@@ -119,7 +123,9 @@ def _check_size(contract: Contract) -> None:
 
 def _notes(checkpoint: Checkpoint, contract: Contract, origin: str) -> list[str]:
     notes = {
-        "With no language-model head, the bundle gives hidden states.": not checkpoint.has_head,
+        "With no language-model head, the bundle gives hidden states.": not (
+            checkpoint.has_head or contract.config.output_widths
+        ),
         "The weights are random: timings are real, and predictions mean nothing.": checkpoint.random_weights,
         "These are only the checkpoint's training lengths. Published results use a longer memory: "
         "see --mem-len, --clamp-len and --same-length.": origin == "training",

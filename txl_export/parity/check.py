@@ -119,11 +119,11 @@ def _compare(
     progress: Progress,
 ) -> tuple[list[SegmentResult], Failure | None, tuple[float | None, float | None]]:
     contract, rows = backend.contract, range(scenario.lengths.shape[1])
-    state, results, failure, losses = backend.fresh(len(rows)), [], None, np.zeros(2)
+    slots, results, failure, losses = [backend.pool.take() for _ in rows], [], None, np.zeros(2)
     for index, (segment, expected) in enumerate(
         zip(scenario.segments(contract), references, strict=True)
     ):
-        drift, loss = measure_step(state, segment, expected)
+        drift, loss = measure_step(slots, segment, expected)
         if expected.nll is not None:
             losses += expected.nll.sum(dtype=np.float64), loss
         trials: list[tuple[str, Errors, Callable[[], list[Memory]]]] = [
@@ -131,7 +131,9 @@ def _compare(
         ]
         one_step = None
         if expected.before is not None:
-            one_step, _ = measure_step(backend.load(expected.before), segment, expected)
+            one_step, _ = measure_step(
+                list(map(backend.pool.take, expected.before)), segment, expected
+            )
             trials.insert(0, ("one-step", one_step, expected.before.copy))
         for kind, errors, memories in trials:
             if failure is None and (miss := _first_miss(errors, tolerance)):
@@ -145,6 +147,7 @@ def _compare(
                     segment.inputs,
                     segment.lengths,
                     outputs,
+                    segment.token_types,
                 )
         results.append(SegmentResult(index, segment.lengths.tolist(), drift, one_step))
         progress(index + 1, len(scenario))
@@ -158,10 +161,10 @@ def _compare(
 
 def _memories_before(backend: Backend, scenario: Scenario, index: int) -> list[Memory]:
     """By running again, since a copy before every step would double the memory that parity needs."""
-    state = backend.fresh(scenario.lengths.shape[1])
+    slots = [backend.pool.take() for _ in range(scenario.lengths.shape[1])]
     for segment in itertools.islice(scenario.segments(backend.contract), index):
-        state.step(segment.inputs, segment.lengths)
-    return [state.memory(row) for row in range(len(state.seen))]
+        segment.feed(slots)
+    return list(map(backend.pool.memory, slots))
 
 
 def _first_miss(errors: Errors, tolerance: float) -> tuple[int | None, float] | None:

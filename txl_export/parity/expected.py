@@ -1,12 +1,13 @@
 """What a reference says a segment should give, and how far a backend is from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from txl_export.backends import Prediction, State
+from txl_export.backends import Prediction
+from txl_export.backends.pool import Slot
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats, Ints
 from txl_export.parity.scenario import Segment
@@ -64,12 +65,14 @@ def pieces(segment: Segment) -> Iterator[tuple[int, slice]]:
 
 
 @np.errstate(all="ignore")
-def measure_step(state: State, segment: Segment, expected: Expected) -> tuple[Errors, float]:
-    """Advance `state` by the segment. Gives its errors, and the sum of its losses if it has any."""
-    prediction = state.step(segment.inputs, segment.lengths, segment.targets)
-    largest, output, top1, loss = _output_errors(state.contract, prediction, segment, expected)
+def measure_step(
+    slots: Sequence[Slot], segment: Segment, expected: Expected
+) -> tuple[Errors, float]:
+    """Advance the slots by the segment. Gives its errors, and the sum of its losses if it has any."""
+    prediction, contract = segment.feed(slots), slots[0].pool.contract
+    largest, output, top1, loss = _output_errors(contract, prediction, segment, expected)
     del prediction  # a large vocabulary's is as big as the copy of the memory that comes next
-    layers = [_memory_errors(state, row, expected) for row in range(len(state.seen))]
+    layers = [_memory_errors(slot, row, expected) for row, slot in enumerate(slots)]
     return Errors(largest, output, np.max(layers, axis=0).tolist(), top1), loss
 
 
@@ -104,10 +107,10 @@ def _output_errors(
     return float(np.max(largest)), float(output), float(np.concatenate(agreed).mean()), loss
 
 
-def _memory_errors(state: State, row: int, expected: Expected) -> list[float]:
-    memory = state.memory(row)
-    if memory.seen != state.seen[row]:
-        return [np.inf] * state.contract.config.n_layers
+def _memory_errors(slot: Slot, row: int, expected: Expected) -> list[float]:
+    memory = slot.pool.memory(slot)
+    if memory.seen != slot.seen:
+        return [np.inf] * slot.pool.contract.config.n_layers
     return [
         _worst_state(*pair)
         for pair in zip(expected.view(memory), expected.memory(row), strict=True)

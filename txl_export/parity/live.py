@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from txl_export.backends import Prediction, State
+from txl_export.backends import Prediction
 from txl_export.backends.eager import EagerBackend
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats, Ints
@@ -13,6 +13,10 @@ from txl_export.parity.expected import Expected, by_layer, outputs_of
 from txl_export.parity.scenario import Scenario
 from txl_export.reference import TransformerXL
 from txl_export.reference.model import Layer
+
+
+def as_backend(model: TransformerXL, contract: Contract) -> EagerBackend:
+    return EagerBackend(model, contract, torch.get_num_threads())
 
 
 @torch.inference_mode()
@@ -35,10 +39,14 @@ def in_form(model: TransformerXL, contract: Contract, memory: Memory) -> Memory:
 
 class LiveSegment(Expected):
     def __init__(
-        self, model: TransformerXL, contract: Contract, state: State, prediction: Prediction
+        self,
+        model: TransformerXL,
+        contract: Contract,
+        memories: list[Memory],
+        prediction: Prediction,
     ) -> None:
         self.model, self._contract, self._prediction = model, contract, prediction
-        self.hidden_memories = [state.memory(row) for row in range(len(state.seen))]
+        self.hidden_memories = memories
         self.nll = prediction.nll() if contract.output == "log_probs" else None
 
     @functools.cached_property
@@ -67,11 +75,11 @@ def run_reference(
 ) -> Iterator[LiveSegment]:
     """With `one_step`, each segment also carries the memory that went into it."""
     rows = scenario.lengths.shape[1]
-    state = EagerBackend(model, contract, torch.get_num_threads()).fresh(rows)
-    before = [Memory.fresh(contract)] * rows
+    pool = as_backend(model, contract).pool
+    slots, before = [pool.take() for _ in range(rows)], [Memory.fresh(contract)] * rows
     for segment in scenario.segments(contract):
-        prediction = state.step(segment.inputs, segment.lengths, segment.targets)
-        expected = LiveSegment(model, contract, state, prediction)
+        prediction = segment.feed(slots)
+        expected = LiveSegment(model, contract, list(map(pool.memory, slots)), prediction)
         if one_step:
             expected.before, before = before, expected.after
         yield expected

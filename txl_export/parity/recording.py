@@ -45,7 +45,9 @@ class Recording:
         from txl_export.parity.live import in_form, run_reference
 
         config, shape = contract.config, scenario.ids[..., 1:].shape
-        spans = config.clusters if contract.output == "log_probs" else [range(config.d_model)]
+        spans = (
+            config.clusters if contract.output == "log_probs" else [range(contract.hidden_width)]
+        )
         columns = np.concatenate([_spread(span, max(2, _COLUMNS // len(spans))) for span in spans])
         features = _spread(
             range(2 * config.d_attention if contract.memory == "kv" else config.d_model), _FEATURES

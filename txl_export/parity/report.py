@@ -38,6 +38,7 @@ class Failure:
     inputs: NDArray[Any] = field(repr=False)
     lengths: Ints = field(repr=False)
     expected: Callable[[], dict[str, NDArray[Any]]] = field(repr=False)
+    token_types: Ints | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The segments that a parity run feeds: one long stream, and a ragged one beside it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export import limits
+from txl_export.backends import Prediction
+from txl_export.backends.pool import Slot
 from txl_export.bundle import Contract
-from txl_export.bundle.memory import Ints
+from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import InputError
 
 TURNOVERS = 3
 _FEWEST_SEGMENTS = 5
 MAX_TOKENS = 2**26
-_EMBEDDINGS = 256
+_EMBEDDINGS, _TOKEN_TYPES = 256, 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Segment:
     inputs: NDArray[Any]
     lengths: Ints
     targets: Ints | None
+    token_types: Ints | None = None
+
+    def feed(self, slots: Sequence[Slot]) -> Prediction:
+        return slots[0].pool.step(slots, self.inputs, self.lengths, self.targets, self.token_types)
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Scenario:
         lengths[-1] = np.minimum(lengths[-1], max(1, length // 3))
 
         if ids is None:
-            clusters = contract.config.clusters
+            clusters = contract.config.clusters or [range(_EMBEDDINGS)]
             chosen = random.integers(len(clusters), size=2 * count * length)
             edges = np.array([(cluster.start, cluster.stop) for cluster in clusters])[chosen]
             ids = random.integers(edges[:, 0], edges[:, 1])
@@ -76,12 +82,17 @@ class Scenario:
 
     def segments(self, contract: Contract) -> Iterator[Segment]:
         for ids, lengths in zip(self.ids, self.lengths, strict=True):
-            inputs: NDArray[Any] = ids[:, : lengths.max()]
-            targets = ids[:, 1 : lengths.max() + 1] if contract.output == "log_probs" else None
-            if contract.input == "embeddings":
-                # RandomState's numbers are frozen across NumPy versions, as a recording needs.
-                table = np.random.RandomState(0).standard_normal(
-                    (_EMBEDDINGS, contract.config.d_model)
-                )
-                inputs = table[inputs % _EMBEDDINGS].astype(np.float32)
-            yield Segment(inputs, lengths, targets)
+            width = lengths.max()
+            tokens, targets = (np.ascontiguousarray(ids[:, i : width + i]) for i in (0, 1))
+            yield Segment(
+                tokens if contract.input == "tokens" else _vectors(contract)[tokens % _EMBEDDINGS],
+                lengths,
+                targets if contract.output == "log_probs" else None,
+                tokens % _TOKEN_TYPES if contract.config.token_types else None,
+            )
+
+
+def _vectors(contract: Contract) -> Floats:
+    # RandomState's numbers are frozen across NumPy versions, as a recording needs.
+    table = np.random.RandomState(0).standard_normal((_EMBEDDINGS, contract.input_width))
+    return table.astype(np.float32)
