@@ -69,12 +69,13 @@ def test_an_old_streams_counter_stays_exact(edge, backend):
 
 def test_the_ring_fits_the_streams_age_and_its_steps():
     result = export_bundle(tiny_checkpoint(mem_len=400), scratch_folder(), max_segment_len=256)
-    state, tokens = load(result.bundle).backend.fresh(), np.resize(TOKENS, (1, 256))
+    backend = load(result.bundle, "onnxruntime").backend
+    state, tokens = backend.fresh(), np.resize(TOKENS, (1, 256))
 
     def slots_after(*lengths):
         for length in lengths:
             state.step(tokens[:, :length])
-        return state._rings[0].shape[-2]
+        return next(iter(backend.pool._banks.values())).capacity
 
     assert slots_after(1, 1) < 100
     assert slots_after(256, 256, 256) == result.bundle.contract.capacity

@@ -1,15 +1,15 @@
-"""Builds an ONNX graph from copies of a traced template's parts."""
+"""Builds an ONNX graph node by node."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from txl_export.bundle.contract import TensorSpec
+from txl_export.export.symbol import Operand, Symbol, Symbols
 from txl_export.export.weights import Weight
-
-Operand = ir.Value | Weight
 
 _TYPES = {
     "float32": ir.DataType.FLOAT,
@@ -22,52 +22,35 @@ _TYPES = {
 class GraphBuilder:
     """Equal nodes and constants are made once, so what all layers share is computed once."""
 
-    def __init__(self, template: ir.Graph, opset: int) -> None:
-        self._parts = {value.name: value for value in template.outputs}
+    def __init__(self, opset: int) -> None:
+        self.scope = ""  # starts the names of new nodes
         self._opset = opset
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="transformer_xl")
         self._made: dict[object, ir.Value] = {}
-        self._scope = ""
 
-    def input(self, spec: TensorSpec) -> ir.Value:
+    def input(self, spec: TensorSpec) -> Symbol:
         value = _declare(ir.Value(), spec)
         self._graph.inputs.append(value)
-        return value
+        return Symbol(self, value, _TYPES[spec.dtype])
 
-    def output(self, value: ir.Value, spec: TensorSpec) -> None:
-        self._graph.outputs.append(_declare(value, spec))
+    def output(self, symbol: Symbol, spec: TensorSpec) -> None:
+        self._graph.outputs.append(_declare(self.value(symbol.operand), spec))
 
-    def part(self, name: str, operands: Mapping[str, Operand], scope: str = "") -> ir.Value:
-        """Copy all that the template's output `out_<name>` depends on.
+    def weights(self, stored: Mapping[str, Weight]) -> Symbols:
+        """Only those that a node uses become part of the graph."""
+        return {name: Symbol(self, weight, weight.dtype) for name, weight in stored.items()}
 
-        `operands` stand in for the template's values of those names.
-        """
-        self._scope = scope
-        copies: dict[ir.Value, Operand] = {}
+    def lower(
+        self, op_type: str, inputs: Sequence[Symbol], dtype: ir.DataType, attributes: dict[str, Any]
+    ) -> ir.Value:
+        """The result of one operation, which has `dtype`. Subclasses give some another form."""
+        return self.op(op_type, *(x.operand for x in inputs), **attributes)
 
-        def copy(value: ir.Value) -> Operand:
-            if value not in copies:
-                # The exporter names inner values after their operators, which a weight's name may match.
-                if value.name in operands and (value.is_graph_input() or value.is_graph_output()):
-                    copies[value] = operands[str(value.name)]
-                elif (node := value.producer()) is not None:
-                    made = self.translate(
-                        node, [None if x is None else copy(x) for x in node.inputs]
-                    ).producer()
-                    assert made is not None
-                    copies.update(zip(node.outputs, made.outputs, strict=True))
-                else:
-                    assert value.const_value is not None, value
-                    copies[value] = self.constant(value.const_value.numpy())
-            return copies[value]
-
-        return self.value(copy(self._parts[f"out_{name}"]))
-
-    def translate(self, node: ir.Node, inputs: Sequence[Operand | None]) -> ir.Value:
-        """The copy of one template node. Subclasses give some nodes another form."""
-        return self.op(
-            node.op_type, *inputs, **{name: a.value for name, a in node.attributes.items()}
-        )
+    def fused_attention(
+        self, query: Symbol, keys: Symbol, values: Symbol, position_scores: Symbol, heads: int
+    ) -> Symbol | None:
+        """Attention over rings as one node, where the runtime has one."""
+        return None
 
     def op(
         self, op_type: str, *operands: Operand | None, domain: str = "", **attributes: Any
@@ -75,7 +58,7 @@ class GraphBuilder:
         inputs = tuple(None if operand is None else self.value(operand) for operand in operands)
         key = (op_type, inputs, repr(sorted(attributes.items())))
         if key not in self._made:
-            name = f"{self._scope}{op_type}_{len(self._graph)}"
+            name = f"{self.scope}{op_type}_{len(self._graph)}"
             node = ir.node(
                 op_type,
                 inputs,
@@ -108,7 +91,8 @@ class GraphBuilder:
 
     def model(self) -> ir.Model:
         ir_version = 8 if self._opset <= 18 else 10
-        return ir.Model(self._graph, ir_version=ir_version, producer_name="txl-export")
+        model = ir.Model(self._graph, ir_version=ir_version, producer_name="txl-export")
+        return RemoveUnusedNodesPass()(model).model
 
 
 def _declare(value: ir.Value, spec: TensorSpec) -> ir.Value:

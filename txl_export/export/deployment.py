@@ -1,160 +1,129 @@
-"""The deployment form: the reference's function, rearranged for ring buffers and folded weights.
+"""The deployment form: the reference's layer, rearranged for ring buffers and folded weights.
 
 It shares only its weights with the reference, which is what makes parity between them worth checking.
-Weights are arguments (`folding` makes them), so one traced layer serves for all layers. Products
-run in the weights' type; norms, softmaxes and the residual stream stay in fp32.
+Products run in the weights' type. Norms, softmaxes, GELU, gates and the residual stream stay in fp32.
 """
 
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+import math
 
 from txl_export.config import ModelConfig
-
-OPSET = 18
-
-Tensors = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Addresses:
-    """This step's place in the ring, worked out once for all layers."""
-
-    valid: Tensor  # [batch, length]: false for padding
-    writes: Tensor  # ScatterND indices of each token's slot
-    columns: Tensor  # [batch, heads, length, slots]: the position table's column for each pair
-
-
-def address(
-    config: ModelConfig, length: int, lengths: Tensor, seen: Tensor, memory: Tensor, w: Tensors
-) -> Addresses:
-    """Token p of a stream lies in slot p mod ring. Padding writes zeros to the slot after them."""
-    batch, slots = memory.shape[0], memory.shape[-2]
-    ring = torch.scalar_tensor(slots - 1, dtype=torch.int64)
-    # Looking the steps up makes a segment that would overrun the ring an error in the runtime.
-    t = w["steps"].index_select(0, torch.arange(length))
-    valid = t < lengths
-    slot = (seen % ring + t) % ring
-
-    remembered = w["mem_len"] if config.zero_start else torch.minimum(seen, w["mem_len"])
-    furthest = torch.minimum(remembered + t, w["max_distance"]).int()[..., None]
-    key_slot = torch.arange(slots, dtype=torch.int32)
-    distance = slot.int()[..., None] - key_slot
-    distance = torch.where(distance < 0, distance + ring.int(), distance)
-    visible = (distance <= furthest) & (key_slot < ring.int())
-    columns = torch.where(visible, torch.minimum(distance, w["clamp"]), w["clamp"] + 1)
-
-    rows, written = torch.arange(batch)[:, None], torch.where(valid, slot, ring)
-    index = [rows, written]
-    if memory.ndim == 4:
-        index = [rows[..., None], torch.arange(config.n_heads), written[..., None]]
-    writes = torch.stack(torch.broadcast_tensors(*index), dim=-1)
-    return Addresses(valid, writes, columns[:, None].expand(-1, config.n_heads, -1, -1))
-
-
-def embed(config: ModelConfig, tokens: Tensor, valid: Tensor, w: Tensors) -> Tensor:
-    # ONNX wraps a negative index. Send it past the end instead, where a runtime reports it.
-    tokens = torch.where(valid, torch.where(tokens < 0, config.vocab_size, tokens), 0)
-    embedded = []
-    for i, ids in enumerate(config.clusters):
-        offsets = tokens.clamp(ids.start, ids.stop - 1 if i < len(config.cutoffs) else None)
-        rows = F.embedding(offsets - ids.start, w[f"embed_table_{i}"])
-        if f"embed_projection_{i}" in w:
-            rows = (rows.flatten(0, 1) @ w[f"embed_projection_{i}"].T).unflatten(0, tokens.shape)
-        embedded.append(rows.float())
-    chosen = embedded[0]
-    for cutoff, rows in zip(config.cutoffs, embedded[1:], strict=True):
-        chosen = torch.where((tokens >= cutoff)[..., None], rows, chosen)
-    return (chosen * config.d_model**0.5).flatten(0, 1)
+from txl_export.export.addresses import Addresses
+from txl_export.export.symbol import FLOAT, Symbol, Symbols
+from txl_export.export.weights import Weight
 
 
 def layer(
-    config: ModelConfig, x: Tensor, memory: list[Tensor], at: Addresses, w: Tensors
-) -> Tensors:
+    config: ModelConfig, x: Symbol, memory: list[Symbol], at: Addresses, w: Symbols
+) -> tuple[Symbol, list[Symbol]]:
     """One layer on [batch * length, d_model]; `memory` is [keys, values] or [hidden states]."""
-    dtype, heads, segment = w["output"].dtype, (config.n_heads, config.d_head), at.valid.shape
-
-    def norm(x: Tensor, name: str) -> Tensor:
-        return F.layer_norm(
-            x, x.shape[-1:], w[f"{name}_scale"], w.get(f"{name}_shift"), config.norm_eps
-        )
-
-    def attention_input(x: Tensor) -> Tensor:
-        return (norm(x.float(), "attention_norm") if config.pre_norm else x).to(dtype)
-
-    unpadded = x * at.valid.reshape(-1, 1).float()
-    rows = attention_input(unpadded)
-    projected = (rows @ w["project"] + w["project_bias"]).view(*segment, -1, config.d_head)
-    if len(memory) == 2:
-        named = dict(zip(("query", "key", "value"), projected.chunk(3, dim=2), strict=True))
-        keys = named["new_memory_0"] = _write(memory[0], at.writes, named["key"])
-        values = named["new_memory_1"] = _write(memory[1], at.writes, named["value"])
+    dtype = w["output"].dtype
+    attended, memory = _attention(config, x * at.valid.reshape(-1, 1).to(FLOAT), memory, at, w)
+    y = (attended.reshape(-1, config.d_attention) @ w["output"]).to(FLOAT)
+    if "output_bias" not in w:
+        x = _join(config, x, y, w, "attention", config.attention_relu)
+    elif config.attention_relu or config.gated:
+        x = _join(config, x, y + w["output_bias"], w, "attention", config.attention_relu)
     else:
-        states = _write(memory[0], at.writes, unpadded.to(dtype).unflatten(0, segment))
-        context = attention_input(states.flatten(0, 1))
+        x = x + y + w["output_bias"]
+    x = x if config.pre_norm else norm(config, x, w, "attention")
+
+    rows = (norm(config, x, w, "feed_forward") if config.pre_norm else x).to(dtype)
+    inner = activate(rows @ w["expand"] + w["expand_bias"], config.activation)
+    y = (inner @ w["contract"] + w["contract_bias"]).to(FLOAT)
+    x = _join(config, x, y, w, "feed_forward", config.feed_forward_relu)
+    return x if config.pre_norm else norm(config, x, w, "feed_forward"), memory
+
+
+def norm(config: ModelConfig, x: Symbol, w: Symbols, name: str) -> Symbol:
+    affine = [w[key] for key in (f"{name}_norm_scale", f"{name}_norm_shift") if key in w]
+    epsilon = float(config.norm_eps)
+    return x.op("LayerNormalization", *affine, axis=-1, epsilon=epsilon, stash_type=1)
+
+
+def activate(x: Symbol, activation: str) -> Symbol:
+    """Opset 18 has no GELU. These are the spellings that runtimes fuse."""
+    if activation in ("none", "relu", "tanh"):
+        return x if activation == "none" else x.op(activation.capitalize())
+    wide = x.to(FLOAT)
+    if activation == "gelu":
+        curve = wide.op("Div", math.sqrt(2)).op("Erf")
+    else:
+        curve = ((wide + wide.op("Pow", 3) * 0.044715) * math.sqrt(2 / math.pi)).op("Tanh")
+    return (wide * 0.5 * (curve + 1)).to(x.dtype)
+
+
+def _join(config: ModelConfig, x: Symbol, y: Symbol, w: Symbols, name: str, relu: bool) -> Symbol:
+    """The stream x after a branch y."""
+    y = y.op("Relu") if relu else y
+    if not config.gated:
+        return x + y
+
+    def product(rows: Symbol, part: str) -> Symbol:
+        matrix = w[f"{name}_gate_{part}"]
+        return (rows.to(matrix.dtype) @ matrix).to(FLOAT)
+
+    d = config.d_model
+    from_branch = product(y, "branch") + w[f"{name}_gate_branch_bias"]
+    r, z = (from_branch.slice(1, 0, 2 * d) + product(x, "stream")).op("Sigmoid").chunk(2, axis=1)
+    h = (from_branch.slice(1, 2 * d, 3 * d) + product(r * x, "reset")).op("Tanh")
+    return x + z * (h - x)
+
+
+def _attention(
+    config: ModelConfig, x: Symbol, memory: list[Symbol], at: Addresses, w: Symbols
+) -> tuple[Symbol, list[Symbol]]:
+    """The attended values, [batch, length, heads, d_head], and the memory. Padding is zero in x."""
+    graph, dtype = x.graph, w["output"].dtype
+
+    def attention_input(x: Symbol) -> Symbol:
+        return (norm(config, x.to(FLOAT), w, "attention") if config.pre_norm else x).to(dtype)
+
+    def write(ring: Symbol, states: Symbol) -> Symbol:
+        # A runtime that is given one buffer for this node's input and output copies nothing.
+        return ring.op("ScatterND", at.writes, states)
+
+    projected = attention_input(x) @ w["project"] + w["project_bias"]
+    projected = projected.reshape(at.batch, at.length, -1, config.d_head)
+    if len(memory) == 1:
+        states = write(memory[0], x.to(dtype).reshape(at.batch, at.length, config.d_model))
+        context = attention_input(states.reshape(-1, config.d_model))
         keys, values = (
-            (context @ w[name]).view(*states.shape[:2], *heads).transpose(1, 2)
+            (context @ w[name]).reshape(at.batch, at.slots, config.n_heads, config.d_head)
             for name in ("key", "value")
         )
-        named = {"query": projected, "new_memory_0": states}
-    named |= attend(named["query"], keys, values, w["positions"], at.columns)
+        keys, values = keys.transpose(0, 2, 3, 1), values.transpose(0, 2, 1, 3)
+        scores = _position_scores(config, projected, at, w["positions"])
+        return _attend(projected, keys, values, scores), [states]
 
-    x = x + (named["attended"].reshape(-1, config.d_attention) @ w["output"]).float()
-    x = x + w["output_bias"] if config.pre_norm else norm(x, "attention_norm")
-    rows = (norm(x, "feed_forward_norm") if config.pre_norm else x).to(dtype)
-    inner = (rows @ w["expand"] + w["expand_bias"]).relu()
-    x = x + (inner @ w["contract"] + w["contract_bias"]).float()
-    x = x if config.pre_norm else norm(x, "feed_forward_norm")
-    return named | {"layer_output": x}
+    # The plugin's fusion finds attention's inputs and output by their names.
+    query, key, value = (
+        part.named(f"{graph.scope}attention/{name}")
+        for name, part in zip(("query", "key", "value"), projected.chunk(3, axis=2), strict=True)
+    )
+    keys, values = write(memory[0], key), write(memory[1], value)
+    scores = _position_scores(config, query, at, w["positions"])
+    attended = graph.fused_attention(query, keys, values, scores, config.n_heads) or _attend(
+        query, keys.transpose(0, 1, 3, 2), values, scores
+    )
+    return attended.named(f"{graph.scope}attention/attended"), [keys, values]
 
 
-def attend(
-    query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, columns: Tensor
-) -> Tensors:
-    """Relative attention over a ring. The query and the result are [batch, length, heads, d_head]."""
-    query = query.transpose(1, 2)
+def _position_scores(config: ModelConfig, query: Symbol, at: Addresses, table: Symbol) -> Symbol:
+    """All of each pair's score but the product of query and key, [batch, heads, length, slots]."""
+    assert isinstance(table.operand, Weight)
+    _, rows, columns = table.operand.shape
     # A 1 after each query picks up the table's bias row, which also holds the mask. That saves
     # two passes over the scores.
-    by_distance = F.pad(query, (0, positions.shape[1] - query.shape[-1]), value=1.0) @ positions
-    by_slot = torch.onnx.ops.symbolic(
-        "::GatherElements", (by_distance, columns), {"axis": 3},
-        dtype=query.dtype, shape=columns.shape, version=OPSET,
-    )  # fmt: skip
-    weights = (query @ keys.mT + by_slot).float().softmax(dim=-1)
-    attended = (weights.to(values.dtype) @ values).transpose(1, 2)
-    return {"position_scores": by_slot, "attended": attended}
+    padding = [0] * 7 + [rows - config.d_head]
+    by_distance = query.transpose(0, 2, 1, 3).op("Pad", padding, 1.0, mode="constant") @ table
+    by_slot = by_distance.op("GatherElements", at.columns, axis=3)
+    if at.other_type is None:
+        return by_slot
+    return by_slot + at.other_type.to(query.dtype) * by_distance.slice(3, columns - 1, columns)
 
 
-def cluster(index: int, hidden: Tensor, w: Tensors) -> Tensor:
-    """Log-probabilities within a cluster, for [rows, d_model]. The head ends with the tails' totals."""
-    hidden = hidden.to(w[f"head_table_{index}"].dtype)
-    if f"head_projection_{index}" in w:
-        hidden = hidden @ w[f"head_projection_{index}"]
-    logits = F.linear(hidden, w[f"head_table_{index}"], w[f"head_bias_{index}"])
-    if index == 0 and "tails_table" in w:
-        logits = torch.cat([logits, F.linear(hidden, w["tails_table"], w["tails_bias"])], dim=-1)
-    return logits.float().log_softmax(dim=-1)
-
-
-def distribution(config: ModelConfig, rows: Tensor, segment: torch.Size, w: Tensors) -> Tensor:
-    """Log-probabilities of the whole vocabulary, [batch, length, vocab_size], for [rows, d_model]."""
-    # The parts are reshaped, not the whole: a runtime copies a reshape that is a graph's output.
-    head, *tails = (cluster(i, rows, w).unflatten(0, segment) for i in range(len(config.clusters)))
-    if not tails:
-        return head
-    shortlist = config.cutoffs[0]
-    tails = [tail + head[..., shortlist + i : shortlist + i + 1] for i, tail in enumerate(tails)]
-    return torch.cat([head[..., :shortlist], *tails], dim=-1)
-
-
-def _write(memory: Tensor, indices: Tensor, states: Tensor) -> Tensor:
-    """A runtime that is given one buffer for this node's input and output copies nothing."""
-    return torch.onnx.ops.symbolic(
-        "::ScatterND",
-        (memory, indices, states),
-        dtype=memory.dtype,
-        shape=memory.shape,
-        version=OPSET,
-    )
+def _attend(query: Symbol, keys: Symbol, values: Symbol, position_scores: Symbol) -> Symbol:
+    """Keys are [batch, heads, d_head, slots], and values [batch, heads, slots, d_head]."""
+    scores = query.transpose(0, 2, 1, 3) @ keys + position_scores
+    weights = scores.to(FLOAT).op("Softmax", axis=-1)
+    return (weights.to(values.dtype) @ values).transpose(0, 2, 1, 3)

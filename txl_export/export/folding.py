@@ -5,11 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from txl_export.bundle.contract import Contract
-from txl_export.export.deployment import Tensors
 from txl_export.kernels.window import Window
 from txl_export.reference import TransformerXL
 from txl_export.reference.blocks import Gate
 from txl_export.reference.model import Layer
+
+Tensors = dict[str, Tensor]
 
 # Far below any real score, yet finite in fp16 when one is added to it.
 MASKED_SCORE = -30_000.0

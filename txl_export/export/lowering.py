@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from txl_export.export.builder import GraphBuilder, Operand
+from txl_export.export.builder import GraphBuilder
+from txl_export.export.symbol import FLOAT, Operand, Symbol
 from txl_export.export.weights import Weight
 from txl_export.reference.quantization import INT4_BLOCK
 
 _ORT_DOMAIN = "com.microsoft"
-_FLOAT, _BFLOAT16 = int(ir.DataType.FLOAT), int(ir.DataType.BFLOAT16)
+_BFLOAT16 = ir.DataType.BFLOAT16
 _MOVES_DATA = {"Cast", "Concat", "Gather", "Reshape", "ScatterND", "Shape", "Split", "Transpose"}
 
 
@@ -23,19 +24,22 @@ class PortableBuilder(GraphBuilder):
 
     _dequantizes = False
 
-    def translate(self, node: ir.Node, inputs: Sequence[Operand | None]) -> ir.Value:
-        if node.op_type == "Relu" and self._dequantizes:
+    def lower(
+        self, op_type: str, inputs: Sequence[Symbol], dtype: ir.DataType, attributes: dict[str, Any]
+    ) -> ir.Value:
+        operands = [x.operand for x in inputs]
+        if op_type == "Relu" and self._dequantizes:
             # ONNX Runtime would fuse Relu with the product, and then dequantize on every step.
-            return self.op("Max", *inputs, self.constant(0, np.float32))
-        quantized = [x for x in inputs if isinstance(x, Weight) and x.scales is not None]
+            return self.op("Max", *operands, self.constant(0, np.float32))
+        quantized = [x for x in operands if isinstance(x, Weight) and x.scales is not None]
         if not quantized:
-            return super().translate(node, inputs)
+            return super().lower(op_type, inputs, dtype, attributes)
         (weight,) = quantized
-        first, *others = (self.value(x) for x in inputs if x is not None and x is not weight)
-        if node.op_type == "Gather":
+        first, *others = (self.value(x) for x in operands if x is not weight)
+        if op_type == "Gather":
             return self.look_up(weight, first)
-        assert node.op_type in ("MatMul", "Gemm"), node
-        product = self.product(first, weight, transposed=bool(node.attributes.get_int("transB")))
+        assert op_type in ("MatMul", "Gemm"), op_type
+        product = self.product(first, weight, transposed=bool(attributes.get("transB")))
         return self.op("Add", product, *others) if others else product
 
     def look_up(self, table: Weight, ids: ir.Value) -> ir.Value:
@@ -64,19 +68,16 @@ class PortableBuilder(GraphBuilder):
 class CpuBuilder(PortableBuilder):
     """Integer products, fused attention, and fp32 arithmetic on bf16 values, which has no kernels."""
 
-    def translate(self, node: ir.Node, inputs: Sequence[Operand | None]) -> ir.Value:
-        if node.outputs[0].dtype != ir.DataType.BFLOAT16 or node.op_type in _MOVES_DATA:
-            return super().translate(node, inputs)
-        widened = [
-            self.op("Cast", copy, to=_FLOAT)
-            if x is not None and x.dtype == ir.DataType.BFLOAT16
-            else copy
-            for x, copy in zip(node.inputs, inputs, strict=True)
-        ]
-        return self.op("Cast", super().translate(node, widened), to=_BFLOAT16)
+    def lower(
+        self, op_type: str, inputs: Sequence[Symbol], dtype: ir.DataType, attributes: dict[str, Any]
+    ) -> ir.Value:
+        if dtype != _BFLOAT16 or op_type in _MOVES_DATA:
+            return super().lower(op_type, inputs, dtype, attributes)
+        widened = [x.to(FLOAT) if x.dtype == _BFLOAT16 else x for x in inputs]
+        return self.op("Cast", super().lower(op_type, widened, FLOAT, attributes), to=int(dtype))
 
     def look_up(self, table: Weight, ids: ir.Value) -> ir.Value:
-        rows = self.op("Cast", self.op("Gather", table, ids, axis=0), to=_FLOAT)
+        rows = self.op("Cast", self.op("Gather", table, ids, axis=0), to=int(FLOAT))
         scales = self.op("Gather", self.scales(table), ids, axis=0)
         return self.op("Mul", rows, self.op("Unsqueeze", scales, self.constant([-1], np.int64)))
 
@@ -96,18 +97,16 @@ class CpuBuilder(PortableBuilder):
         scales = self.op("Mul", self.scales(weight), unit)
         return self._ort_op("MatMulIntegerToFloat", integers, matrix, peak, scales, zero_point)
 
-    def attend(
-        self,
-        query: ir.Value,
-        keys: ir.Value,
-        values: ir.Value,
-        position_scores: ir.Value,
-        heads: int,
-    ) -> ir.Value:
-        """fp32 attention as one node, which reads the rings where they lie."""
-        query = self.op("Reshape", query, self.constant([0, 0, -1], np.int64))
-        operands = query, keys, values, None, None, position_scores
-        return self._ort_op("MultiHeadAttention", *operands, num_heads=heads, scale=1.0)
+    def fused_attention(
+        self, query: Symbol, keys: Symbol, values: Symbol, position_scores: Symbol, heads: int
+    ) -> Symbol | None:
+        """It reads the rings where they lie, but only in fp32."""
+        if query.dtype != FLOAT:
+            return None
+        flat = query.op("Reshape", [0, 0, -1])
+        operands = flat.operand, keys.operand, values.operand, None, None, position_scores.operand
+        attended = self._ort_op("MultiHeadAttention", *operands, num_heads=heads, scale=1.0)
+        return Symbol(self, attended, FLOAT)
 
     def _ort_op(self, op_type: str, *operands: Operand | None, **attributes: Any) -> ir.Value:
         self._graph.opset_imports[_ORT_DOMAIN] = 1

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from txl_export.bundle.contract import Contract
 from txl_export.errors import InputError
-from txl_export.export.deployment import Tensors
+from txl_export.export.folding import Tensors
 from txl_export.reference import quantization
 
 _LAYER_MATRICES = ("project", "key", "value", "output", "expand", "contract")
-_ALWAYS_FP32 = ("_norm_scale", "_norm_shift", "output_bias")
+_ALWAYS_FP32 = ("_norm_scale", "_norm_shift", "output_bias", "_gate_branch_bias")
+_DENSE_ENDS = ("input_", "output_")  # fp32 too: they are small, and meet values of any size
 _SMALLEST_QUANTIZED_TABLE = 1024  # rows; a smaller one costs accuracy and saves nothing
 _INLINE_BYTES = 256
 _PAGE = 4096  # an aligned tensor can be mapped instead of read
@@ -33,7 +34,7 @@ class Weight:
     """A stored tensor. `dtype` and `shape` are what it stands for, before any quantization."""
 
     data: ir.TensorProtocol
-    dtype: torch.dtype
+    dtype: ir.DataType
     shape: tuple[int, ...]
     scales: ir.TensorProtocol | None = None
 
@@ -70,14 +71,15 @@ class WeightFile:
             else:
                 integers, scales = quantization.to_int8(tensor, inputs_axis=1 if is_table else 0)
                 data = self._write(label, integers)
-            return Weight(data, tensor.dtype, shape, self._write(f"{label}_scales", scales))
-        if tensor.is_floating_point() and not name.endswith(_ALWAYS_FP32):
+            return Weight(data, _TYPES[tensor.dtype], shape, self._write(f"{label}_scales", scales))
+        stays_wide = name.endswith(_ALWAYS_FP32) or name.startswith(_DENSE_ENDS)
+        if tensor.is_floating_point() and not stays_wide:
             tensor = tensor.to(getattr(torch, self._contract.memory_dtype))
             if precision == "fp16" and not tensor.isfinite().all():
                 raise InputError(
                     f"{label} has values beyond fp16's range; use --precision bf16 or fp32"
                 )
-        return Weight(self._write(label, tensor), tensor.dtype, shape)
+        return Weight(self._write(label, tensor), _TYPES[tensor.dtype], shape)
 
     def _write(
         self,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from txl_export.backends.ort.session import runtime
 from txl_export.bundle import Contract
-from txl_export.bundle.contract import LENGTHS, NEW, SEEN
+from txl_export.bundle.contract import LENGTHS, NEW, SEEN, TOKEN_TYPES
 from txl_export.bundle.memory import ONNX_TYPES, Floats, Ints, copy_row, zero_rings
 
 
@@ -24,6 +24,7 @@ class Bank:
         self._written = [False] * rows
         self._lengths, self._new_seen = np.empty_like(self.seen), np.empty_like(self.seen)
         self._segment: NDArray[Any] = np.empty(0)  # bound when its shape is known
+        self._types: Ints = np.empty(0, np.int64)
         self._binding: Any = None
 
     def admit(self, slot: int, seen: int) -> int:
@@ -40,12 +41,18 @@ class Bank:
         copy_row(self.contract, source.rings, source_row, self.rings, self.admit(slot, seen), seen)
 
     def run(
-        self, session: Any, output: str, width: int, segment: NDArray[Any], lengths: Ints
-    ) -> Floats:
+        self, session: Any, output: str, width: int, segment: NDArray[Any], lengths: Ints,
+        token_types: Ints | None,
+    ) -> Floats:  # fmt: skip
         binding = self._binding = self._binding or self._bind(session)
         if self._segment.shape != segment.shape:
             self._segment = np.empty_like(segment)
             _bind_array(binding.bind_input, self.contract.input, self._segment)
+            if self.contract.config.token_types:
+                self._types = np.empty(segment.shape[:2], np.int64)
+                _bind_array(binding.bind_input, TOKEN_TYPES, self._types)
+        if self._types.size:
+            self._types[:] = 0 if token_types is None else token_types
         self._segment[:], self._lengths[:, 0] = segment, lengths
         values = np.empty((*segment.shape[:2], width), np.float32)
         _bind_array(binding.bind_output, output, values)

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from txl_export.backends.backend import PooledBackend, cpu_device
 from txl_export.backends.head import Head
@@ -77,16 +78,15 @@ class _OrtPool(Pool):
 
     def _step(self, step: Step) -> Prediction:
         bank = self._gather(step)
-        segment, lengths = step.segment, step.lengths
+        segment, lengths, types = step.segment, step.lengths, step.token_types
         rows = None if bank.occupants == step.slots else [*map(bank.occupants.index, step.slots)]
         if rows is not None:
-            segment = np.zeros((len(bank.occupants), *segment.shape[1:]), segment.dtype)
-            lengths = np.zeros(len(segment), np.int64)
-            segment[rows], lengths[rows] = step.segment, step.lengths
-        config = self.contract.config
+            count = len(bank.occupants)
+            segment, lengths = _spread(segment, rows, count), _spread(lengths, rows, count)
+            types = None if types is None else _spread(types, rows, count)
         output = self.contract.output if self._whole else "hidden"
-        width = config.vocab_size if output == "log_probs" else config.d_model
-        values = bank.run(self._session, output, width, segment, lengths)
+        width = self.contract.output_width if self._whole else self.contract.hidden_width
+        values = bank.run(self._session, output, width, segment, lengths, types)
         values = values if rows is None else values[rows]
         if output == "log_probs":
             return DensePrediction(values, step.lengths, step.targets)
@@ -157,3 +157,10 @@ class _OrtPool(Pool):
         most = contract.capacity_for(length)
         needed = min(contract.remembered(seen) + length + 1, most)
         return needed, min(needed + max(_SMALLEST_GROWTH, needed // 4), most)
+
+
+def _spread(values: NDArray[Any], rows: list[int], count: int) -> NDArray[Any]:
+    """`count` rows, of which those that aren't stepping are zero."""
+    spread = np.zeros((count, *values.shape[1:]), values.dtype)
+    spread[rows] = values
+    return spread
