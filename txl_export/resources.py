@@ -1,4 +1,4 @@
-"""The presets, build profiles and demo checkpoint that ship with the package."""
+"""The presets, build profiles, demo checkpoint and plugin source that ship with the package."""
 
 from pathlib import Path
 
@@ -9,3 +9,4 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 PRESETS = _ROOT / "models" / "presets.json"
 DEMO_CHECKPOINT = _ROOT / "models" / "demo"
 PROFILES = _ROOT / "engines"
+PLUGIN_SOURCE = _PACKAGE / "plugin" / "cpp"

@@ -1,0 +1,43 @@
+"""txl-export plugin"""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from txl_export.cli import options
+from txl_export.cli.output import json_option, print_fields, print_json
+
+
+@click.command()
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    default="libtxl_plugin.so",
+    show_default=True,
+    help="The file to write.",
+)
+@click.option(
+    "--include",
+    type=options.PATH,
+    help="TensorRT's SDK, or its headers.  [default: where the compiler looks, as on JetPack]",
+)
+@json_option
+def plugin(output: Path, include: Path | None, as_json: bool) -> None:
+    """Compile the TensorRT plugin as a library that needs no Python.
+
+    It takes a C++17 compiler (set CXX to choose one) and TensorRT's headers, but no GPU or CUDA
+    toolkit.
+    """
+    from txl_export.machine.plugin_library import compile_plugin_library
+
+    facts = compile_plugin_library(output, include)
+    if as_json:
+        print_json(facts)
+        return
+    fields = {
+        "headers": f"TensorRT {facts['tensorrt_headers']}",
+        "next": f"txl-export build BUNDLE -o DIR --plugin-library {shlex.quote(str(output))}",
+    }
+    print_fields(f"Compiled {output}", fields)
