@@ -105,6 +105,8 @@ def _array(values: ArrayLike, name: str) -> NDArray[Any]:
 
 
 def _whole_numbers(values: ArrayLike, name: str) -> NDArray[Any]:
+    if isinstance(values, bytes | bytearray):  # NumPy would read a bytearray as numbers
+        raise InputError(f"the {name} are bytes, which are text; give whole numbers")
     array = _array(values, name)
     if isinstance(values, list | tuple) and array.ndim == 1:
         # NumPy would take True for 1, and turn a list with one huge integer into floats.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,10 @@ class Source:
         ):
             raise TypeError("a field of the source has the wrong type")
 
+    def with_paths(self, change: Callable[[str], str]) -> Source:
+        options = {k: change(v) if isinstance(v, str) else v for k, v in self.options.items()}
+        return replace(self, location=change(self.location), options=options)
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -50,7 +55,7 @@ class Manifest:
         content = {
             "model": self.contract.config.to_dict(),
             "graph": self.contract.to_dict(),
-            "source": asdict(self.source),
+            "source": asdict(self.source.with_paths(_hide_home)),
             "files": self.files,
             "tolerance": self.tolerance,
             **({"task": self.task} if self.task else {}),
@@ -70,11 +75,25 @@ class Manifest:
             }
             tolerance = None if document["tolerance"] is None else float(document["tolerance"])
             task = {**document.get("task", {})}
-            return cls(contract, Source(**document["source"]), files, tolerance, task)
+            source = Source(**document["source"]).with_paths(_restore_home)
+            return cls(contract, source, files, tolerance, task)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"{path} is malformed ({error!r}); export the bundle again") from error
+
+
+def _hide_home(path: str) -> str:
+    """Bundles are passed around, and a home folder's name is usually its owner's."""
+    home = Path(_restore_home("~"))
+    for spelling in (home, home.resolve()):
+        if spelling != spelling.parent and Path(path).is_relative_to(spelling):
+            return ("~" / Path(path).relative_to(spelling)).as_posix()
+    return path
+
+
+def _restore_home(path: str) -> str:
+    return os.path.expanduser(path) if Path(path).parts[:1] == ("~",) else path  # noqa: PTH111 (never raises)
 
 
 def write_sealed(path: Path, format_name: str, version: int, content: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ Ints = NDArray[np.int64]
 MAX_SEEN = 2**62
 
 ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
-# NumPy has no bfloat16, so those rings hold bit patterns.
+# NumPy has no bfloat16, so those rings hold bit patterns. A small device then needs no ml_dtypes.
 _STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
 

@@ -16,7 +16,6 @@ from txl_export.reference import quantization
 _LAYER_MATRICES = ("project", "key", "value", "output", "expand", "contract")
 _ALWAYS_FP32 = ("_norm_scale", "_norm_shift", "output_bias", "_gate_branch_bias")
 _DENSE_ENDS = ("input_", "output_")  # fp32 too: they are small, and meet values of any size
-_SMALLEST_QUANTIZED_TABLE = 1024  # rows; a smaller one costs accuracy and saves nothing
 _INLINE_BYTES = 256
 _PAGE = 4096  # an aligned tensor can be mapped instead of read
 _TYPES = {
@@ -61,7 +60,7 @@ class WeightFile:
 
     def _convert(self, prefix: str, name: str, tensor: Tensor) -> Weight:
         precision, shape, label = self._contract.precision, tuple(tensor.shape), prefix + name
-        is_table = "_table_" in name and len(tensor) >= _SMALLEST_QUANTIZED_TABLE
+        is_table = "_table_" in name and len(tensor) >= quantization.SMALLEST_QUANTIZED_TABLE
         if precision in ("int8", "int4") and (is_table or name in _LAYER_MATRICES):
             # Tables stay at 8 bits: each row is all that the model knows about a word.
             if precision == "int4" and not is_table:

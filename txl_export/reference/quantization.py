@@ -7,6 +7,7 @@ from torch.nn import functional as F
 # x86 without VNNI adds two uint8 x int8 products in 16 bits: 2 * 255 * 64 is the most that fits.
 INT8_LIMIT = 64
 INT4_BLOCK = 64  # the smallest that TensorRT takes
+SMALLEST_QUANTIZED_TABLE = 1024  # rows; a smaller one costs accuracy and saves nothing
 _INT4_CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75)
 _TINY = 1e-12
 
