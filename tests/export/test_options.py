@@ -11,6 +11,7 @@ from tests.bundles import scratch_folder
 from tests.tiny import AGENT, FORK, XLNET, tiny_checkpoint
 from txl_export.backends import open_backend
 from txl_export.backends.eager import EagerBackend
+from txl_export.backends.ort.session import open_session
 from txl_export.bundle import Bundle, Contract
 from txl_export.bundle.manifest import Source
 from txl_export.export.graphs import write_graphs
@@ -105,3 +106,19 @@ def test_the_eager_backend_runs_them(kind):
 def test_segments_of_one_token(kind):
     bundle, model = exported(KINDS[kind], max_segment_len=1)
     assert error_of(open_backend(bundle, "onnxruntime"), model, steps=60) < ERRORS["fp32"]
+
+
+@pytest.mark.parametrize("memory", ["kv", "hidden"])
+def test_the_gpus_body_is_the_same_function_with_a_fixed_ring(memory):
+    bundle, _ = exported(XLNET, memory=memory)
+    nodes = onnx.load(bundle.folder / "body_gpu.onnx").graph.node
+    assert {node.input[0] for node in nodes if node.op_type in ("Shape", "Mod")} == {"tokens"}
+    random = np.random.default_rng(0)
+    feed = {
+        x.name: random.integers(3, size=x.sized(3, 5)).astype(x.dtype)
+        for x in bundle.contract.inputs
+    }
+    feed["seen"] = np.array([[0], [17], [2**60 + 1]])
+    whole, body = (open_session(bundle.path(name), 1) for name in ("model.onnx", "body_gpu.onnx"))
+    for expected, found in zip(whole.run(None, feed), body.run(None, feed), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -10,7 +10,7 @@ from txl_export.bundle.contract import LENGTHS, NEW, SEEN, Contract, TensorSpec
 from txl_export.export import deployment, ends, folding
 from txl_export.export.addresses import address
 from txl_export.export.builder import GraphBuilder
-from txl_export.export.lowering import CpuBuilder, PortableBuilder
+from txl_export.export.lowering import CpuBuilder, CudaBuilder, PortableBuilder
 from txl_export.export.weights import Weight, WeightFile
 from txl_export.reference import TransformerXL
 
@@ -40,7 +40,7 @@ def write_graphs(model: TransformerXL, contract: Contract, folder: Path) -> None
     save(body, files.BODY)
 
     if contract.precision in ("fp32", "fp16"):  # ONNX Runtime's GPU providers take only these
-        gpu_body = PortableBuilder(opset)
+        gpu_body = CudaBuilder(opset)
         _add_model(gpu_body, replace(contract, output="hidden"), stored, any_capacity=False)
         save(gpu_body, files.GPU_BODY)
 

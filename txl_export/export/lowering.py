@@ -1,6 +1,6 @@
-"""How reduced precision is written for any runtime, and for ONNX Runtime on a CPU.
+"""How operations are written for any runtime, and for ONNX Runtime on a GPU and on a CPU.
 
-Both read the same stored weights.
+All read the same stored weights.
 """
 
 from collections.abc import Sequence
@@ -63,6 +63,22 @@ class PortableBuilder(GraphBuilder):
     def scales(self, weight: Weight) -> ir.Value:
         assert weight.scales is not None
         return self.initializer(weight.scales)
+
+
+class CudaBuilder(PortableBuilder):
+    """Nothing in a step passes between the host and the device."""
+
+    def lower(
+        self, op_type: str, inputs: Sequence[Symbol], dtype: ir.DataType, attributes: dict[str, Any]
+    ) -> ir.Value:
+        if op_type == "Mod":  # CUDA's waits for the device, to see whether it divided by zero
+            count, period = inputs
+            return self.value((count - count.op("Div", period) * period).operand)
+        if op_type == "Shape":  # what is computed from one stays on the CPU, and is uploaded
+            shape = self.value(inputs[0].operand).shape
+            if shape is not None and isinstance(size := shape[attributes["start"]], int):
+                return self.constant([size], np.int64)
+        return super().lower(op_type, inputs, dtype, attributes)
 
 
 class CpuBuilder(PortableBuilder):
