@@ -2,6 +2,8 @@
 
 import json
 import logging
+import subprocess
+import sys
 
 import pytest
 
@@ -42,6 +44,18 @@ def test_only_a_bundle_with_options_has_the_new_version():
     assert (stored(plain)["version"], stored(gelu)["version"]) == (1, 2)
     assert "task" not in stored(plain)
     assert Bundle(gelu.folder).contract.config.activation == "gelu"
+
+
+def test_only_a_graph_needs_protobuf():
+    code = """
+import sys
+sys.modules["google"] = None
+from txl_export.bundle import Bundle
+bundle = Bundle(sys.argv[1])
+print(*(bundle.path(name).name for name in bundle.manifest.files if not name.endswith(".onnx")))
+"""
+    command = [sys.executable, "-c", code, tiny_bundle()[0].folder]
+    assert "weights.bin" in subprocess.check_output(command, text=True)
 
 
 def test_export_leaves_logging_as_it_was(tmp_path):
