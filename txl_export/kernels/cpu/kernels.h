@@ -1,0 +1,179 @@
+// What the kernels take, and the table of them that is compiled for each instruction set.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace txl {
+
+// A matrix lies in strips of 64 columns. Within a strip, element (k, column) is at
+// [k / depth][column][k % depth], so that one vector load feeds one dot instruction.
+enum class Format : uint32_t {
+  kFloat32,  // depth 1
+  kFloat16,  // depth 1
+  kBfloat16,  // depth 2
+  kInt8,  // depth 4, times activations that are quantized for each token
+  kInt4,  // depth 8; after every 64 rows comes a line of their scales
+  kScaledInt8,  // depth 1, widened to floats: for memories, where a softmax's tail must survive
+};
+
+enum class Activation : uint32_t { kNone, kRelu, kGelu, kGeluTanh, kTanh };
+
+constexpr int kStrip = 64;
+constexpr int kInt4Block = 64;
+constexpr int kLane = 16;  // every instruction set works on multiples of this many columns
+constexpr int kMostProductRows = 96;
+constexpr int kQueriesAtOnce = 6;
+
+// These are static because each instruction set must keep its own compiled copy.
+template <class T>
+static constexpr T round_up(T n, int multiple) {
+  return (n + multiple - 1) / multiple * multiple;
+}
+template <class T>
+static constexpr T ceil_div(T n, T divisor) {
+  return (n + divisor - 1) / divisor;
+}
+template <class T>
+static constexpr T least(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+static constexpr T most(T a, T b) {
+  return a > b ? a : b;
+}
+
+static constexpr int depth_of(Format f) {
+  return f == Format::kBfloat16 ? 2 : f == Format::kInt8 ? 4 : f == Format::kInt4 ? 8 : 1;
+}
+static constexpr int column_bytes(Format f) {
+  return f == Format::kFloat16 ? 2 : f == Format::kScaledInt8 ? 1 : 4;
+}
+static constexpr bool is_quantized(Format f) { return f == Format::kInt8 || f == Format::kInt4; }
+// The lines of 64 columns in one strip of a matrix with this many rows.
+static constexpr int lines_of(Format f, int rows) {
+  return f == Format::kInt4 ? ceil_div(rows, kInt4Block) * 9 : ceil_div(rows, depth_of(f));
+}
+static constexpr size_t strip_bytes(Format f, int rows) {
+  return size_t(lines_of(f, rows)) * kStrip * column_bytes(f);
+}
+
+struct Matrix {
+  const char* data;
+  Format format;
+  int rows, columns;
+  const float* scales;  // kInt8: for each column
+  const float* sums;  // kInt8 and kInt4: each column's sum, which undoes the activations' zero
+  const float* bias;  // or null
+};
+
+// Rows of floats, padded with finite values to a multiple of 64.
+struct Rows {
+  float* data;
+  ptrdiff_t stride;
+};
+
+// An activation is scale * (integer - zero).
+struct Quantization {
+  float scale, zero;
+};
+
+// Rows as a product reads them: the floats themselves, or the copy that `narrow` made.
+struct Operand {
+  Rows floats;
+  char* narrowed;
+  ptrdiff_t narrowed_stride;
+  Quantization* quantization;
+};
+
+// out = activation(in * matrix + bias), plus the old `out` if `residual`.
+struct Product {
+  const Matrix* matrix;
+  Operand in;
+  Rows out;
+  Activation activation;
+  bool residual;
+};
+
+struct Span {
+  int first, count;
+};
+
+// One head's keys or positions: a matrix with a column for each. kScaledInt8 has column scales.
+struct Keys {
+  char* data;
+  float* scales;
+};
+
+// One head's values: a row for each slot, as wide as the head padded to 16.
+struct Values {
+  char* data;
+  float* scales;
+};
+
+struct AttentionShape {
+  Format format;
+  int d_head;
+  int ring;  // slots, a multiple of 64; the token at time t lies in slot t mod ring
+  int furthest;  // the greatest distance that a query sees
+  int clamp;  // column c of the position table is distance clamp - c
+  int distances;  // its columns; more than clamp + 1 if queries see later keys too
+  bool bidirectional;
+};
+
+// Some queries of one head of one stream. The segment's own keys are in the ring already.
+struct Attention {
+  const AttentionShape* shape;
+  Keys keys, positions;
+  Values values;
+  const float* position_bias;
+  const float* type_key;  // with token types: d_head weights and a bias for "the types differ"
+  const int64_t* types;  // the segment's
+  int start, length;  // the segment's time, and its tokens
+  int remembered;
+  Rows queries, out;  // at the segment's first token and this head's first feature
+  // How far away the memory and the table that this thread reads next lie, or 0.
+  ptrdiff_t next_memory, next_positions;
+};
+
+struct Kernels {
+  const char* name;
+  bool multiplies_bfloat16;
+
+  // Makes one row ready for products with matrices of this format.
+  void (*narrow)(const Operand&, int row, int width, Format);
+  // Up to kMostProductRows rows by columns of one strip. It prefetches the strip at `next`.
+  void (*multiply)(const Product&, Span rows, Span columns, const char* next);
+  void (*normalize)(const float* in, float* out, int width, const float* scale, const float* shift,
+                    float epsilon);
+  // The GRU gate's two halves. `branch` holds r, z and h; `stream` holds r and z.
+  void (*gate_reset)(const float* x, const float* branch, const float* stream, float* out,
+                     int width);
+  void (*gate_update)(float* x, const float* branch, const float* stream, const float* reset,
+                      int width);
+
+  // `scratch` takes a head's floats, padded to 16, twice.
+  void (*put_key)(const AttentionShape&, Keys, int column, const float* key, float* scratch);
+  void (*put_value)(const AttentionShape&, Values, int slot, const float* value, float* scratch);
+  void (*attend)(const Attention&, Span queries, float* scratch);
+  // The same for a lone query, in two steps that many threads can share. Results don't change.
+  void (*score_part)(const Attention&, int part, int parts, float* shared, float* scratch);
+  void (*mix_part)(const Attention&, Span features, const float* shared, float* scratch);
+
+  // These read and write whole multiples of 16, and ignore what lies past `count`.
+  float (*peak)(const float* values, int count);
+  // The sum of exp((value - peak) * sharpness). The terms go to `out` unless it is null.
+  float (*sum_exp)(const float* values, int count, float peak, float sharpness, float* out);
+};
+
+// Floats in one query's row of scores, and of position terms.
+static constexpr size_t score_floats(const AttentionShape& s) { return s.ring + 3 * kLane; }
+static constexpr size_t term_floats(const AttentionShape& s) {
+  return round_up(s.distances, kLane) + 3 * kLane;
+}
+static constexpr size_t attention_scratch_floats(const AttentionShape& s) {
+  return kQueriesAtOnce * (score_floats(s) + term_floats(s) + 2 * round_up(s.d_head, kStrip)) +
+         score_floats(s);
+}
+
+}  // namespace txl
