@@ -43,13 +43,15 @@ void put_key(const AttentionShape& s, Keys keys, int column, const float* key, f
   const float scale = encode(s, key, scratch, words);
   if (keys.scales) keys.scales[column] = scale;
   const int size = column_bytes(s.format), lines = lines_of(s.format, s.d_head);
-  char* out = keys.data + column / kStrip * strip_bytes(s.format, s.d_head) + column % kStrip * size;
+  char* out =
+      keys.data + column / kStrip * strip_bytes(s.format, s.d_head) + column % kStrip * size;
   if (size == 4) scatter<uint32_t>(words, lines, out, 4 * kStrip);
   if (size == 2) scatter<uint16_t>(words, lines, out, 2 * kStrip);
   if (size == 1) scatter<uint8_t>(words, lines, out, kStrip);
 }
 
-void put_value(const AttentionShape& s, Values values, int slot, const float* value, float* scratch) {
+void put_value(const AttentionShape& s, Values values, int slot, const float* value,
+               float* scratch) {
   const int width = round_up(s.d_head, kLane);
   const ptrdiff_t line = width * column_bytes(s.format);
   if (s.format != Format::kBfloat16) {
@@ -71,8 +73,13 @@ template <Format format>
 class Queries {
  public:
   Queries(const Attention& at, Span queries, float* scratch)
-      : at_(at), s_(*at.shape), queries_(queries), score_stride_(score_floats(s_)),
-        term_stride_(term_floats(s_)), head_stride_(round_up(s_.d_head, kStrip)), scores_(scratch),
+      : at_(at),
+        s_(*at.shape),
+        queries_(queries),
+        score_stride_(score_floats(s_)),
+        term_stride_(term_floats(s_)),
+        head_stride_(round_up(s_.d_head, kStrip)),
+        scores_(scratch),
         terms_(scores_ + kQueriesAtOnce * score_stride_ + kLane),
         mixed_(terms_ - kLane + kQueriesAtOnce * term_stride_),
         narrowed_(mixed_ + kQueriesAtOnce * head_stride_),
@@ -86,8 +93,14 @@ class Queries {
   // q.k and q.R for one part of the keys and of the distances.
   void score(int part, int parts, Ahead memory, Ahead table, float* own_narrowed = nullptr) {
     const float* q = at_.queries.data + queries_.first * at_.queries.stride;
-    Tile t{reinterpret_cast<const char*>(q), 4 * at_.queries.stride, nullptr,
-           kStrip * column_bytes(format), lines_of(format, s_.d_head), nullptr, 0, false};
+    Tile t{reinterpret_cast<const char*>(q),
+           4 * at_.queries.stride,
+           nullptr,
+           kStrip * column_bytes(format),
+           lines_of(format, s_.d_head),
+           nullptr,
+           0,
+           false};
     if (narrows(format)) {
       char* out = reinterpret_cast<char*>(own_narrowed ? own_narrowed : narrowed_);
       t.a = out, t.a_stride = 4 * head_stride_;
@@ -96,7 +109,8 @@ class Queries {
       }
     }
     t.c = terms_ + first_column_, t.c_stride = term_stride_;
-    against(t, at_.positions.data, first_column_, end_column_, INT32_MAX / kStrip, part, parts, table);
+    against(t, at_.positions.data, first_column_, end_column_, INT32_MAX / kStrip, part, parts,
+            table);
     t.c = scores_, t.c_stride = score_stride_;
     against(t, at_.keys.data, low_, high_, s_.ring / kStrip, part, parts, memory);
   }
@@ -122,8 +136,13 @@ class Queries {
       const int slot = time % s_.ring, depth = depth_of(format);
       run = least(high_ - time, s_.ring - slot);
       Tile t{reinterpret_cast<char*>(scores_) + activation_bytes<format>((time - low_) / depth),
-             4 * score_stride_, at_.values.data + slot / depth * line, line, run / depth, mixed_,
-             head_stride_, time > low_};
+             4 * score_stride_,
+             at_.values.data + slot / depth * line,
+             line,
+             run / depth,
+             mixed_,
+             head_stride_,
+             time > low_};
       sweep<format>(t, queries_.count, features, memory);
     }
     const int end = least(features.first + features.count, s_.d_head);
@@ -220,13 +239,8 @@ class Queries {
   const Span queries_;
   const ptrdiff_t score_stride_, term_stride_, head_stride_;
   float *const scores_, *const terms_, *const mixed_, *const narrowed_, *const types_;
-  int low_, high_;  // the keys' times
+  int low_, high_;                 // the keys' times
   int first_column_, end_column_;  // of the position table
-};
-
-template <Format format>
-struct Tag {
-  static constexpr Format value = format;
 };
 
 template <class Work>

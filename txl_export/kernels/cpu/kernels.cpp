@@ -7,8 +7,8 @@
 namespace txl::isa {
 
 extern const Kernels TXL_ISA;
-const Kernels TXL_ISA = {TXL_NAME(TXL_ISA), kMultipliesBfloat16, narrow, multiply, normalize,
-                         gate_reset, gate_update, put_key, put_value, attend, score_part, mix_part,
-                         peak, sum_exp};
+const Kernels TXL_ISA = {
+    TXL_NAME(TXL_ISA), kMultipliesBfloat16, narrow, multiply,   normalize, gate_reset, gate_update,
+    put_key,           put_value,           attend, score_part, mix_part,  peak,       sum_exp};
 
 }  // namespace txl::isa

@@ -9,12 +9,17 @@ namespace txl {
 // A matrix lies in strips of 64 columns. Within a strip, element (k, column) is at
 // [k / depth][column][k % depth], so that one vector load feeds one dot instruction.
 enum class Format : uint32_t {
-  kFloat32,  // depth 1
-  kFloat16,  // depth 1
-  kBfloat16,  // depth 2
-  kInt8,  // depth 4, times activations that are quantized for each token
-  kInt4,  // depth 8; after every 64 rows comes a line of their scales
+  kFloat32,     // depth 1
+  kFloat16,     // depth 1
+  kBfloat16,    // depth 2
+  kInt8,        // depth 4, times activations that are quantized for each token
+  kInt4,        // depth 8; after every 64 rows comes a line of their scales
   kScaledInt8,  // depth 1, widened to floats: for memories, where a softmax's tail must survive
+};
+
+template <Format format>
+struct Tag {
+  static constexpr Format value = format;
 };
 
 enum class Activation : uint32_t { kNone, kRelu, kGelu, kGeluTanh, kTanh };
@@ -63,8 +68,8 @@ struct Matrix {
   Format format;
   int rows, columns;
   const float* scales;  // kInt8: for each column
-  const float* sums;  // kInt8 and kInt4: each column's sum, which undoes the activations' zero
-  const float* bias;  // or null
+  const float* sums;    // kInt8 and kInt4: each column's sum, which undoes the activations' zero
+  const float* bias;    // or null
 };
 
 // Rows of floats, padded with finite values to a multiple of 64.
@@ -114,9 +119,9 @@ struct Values {
 struct AttentionShape {
   Format format;
   int d_head;
-  int ring;  // slots, a multiple of 64; the token at time t lies in slot t mod ring
-  int furthest;  // the greatest distance that a query sees
-  int clamp;  // column c of the position table is distance clamp - c
+  int ring;       // slots, a multiple of 64; the token at time t lies in slot t mod ring
+  int furthest;   // the greatest distance that a query sees
+  int clamp;      // column c of the position table is distance clamp - c
   int distances;  // its columns; more than clamp + 1 if queries see later keys too
   bool bidirectional;
 };
@@ -128,8 +133,8 @@ struct Attention {
   Values values;
   const float* position_bias;
   const float* type_key;  // with token types: d_head weights and a bias for "the types differ"
-  const int64_t* types;  // the segment's
-  int start, length;  // the segment's time, and its tokens
+  const int64_t* types;   // the segment's
+  int start, length;      // the segment's time, and its tokens
   int remembered;
   Rows queries, out;  // at the segment's first token and this head's first feature
   // How far away the memory and the table that this thread reads next lie, or 0.

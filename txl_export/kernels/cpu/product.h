@@ -1,4 +1,5 @@
-// Rows times a packed matrix, with scale, bias, activation and residual applied as a tile is stored.
+// Rows times a packed matrix, with scale, bias, activation and residual applied as a tile is
+// stored.
 #pragma once
 
 #include "functions.h"
@@ -73,7 +74,8 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
   constexpr ptrdiff_t kLine = kStrip * column_bytes(format);
   alignas(64) float sums[kMostProductRows * kStrip];
 
-  const int lines = lines_of(format, p.matrix->rows), tiles = ceil_div(rows.count, tile_rows(format));
+  const int lines = lines_of(format, p.matrix->rows),
+            tiles = ceil_div(rows.count, tile_rows(format));
   const char* strip = p.matrix->data + columns.first / kStrip * lines * kLine;
   const char* a = narrows(format) ? p.in.narrowed : reinterpret_cast<char*>(p.in.floats.data);
   const ptrdiff_t a_stride = narrows(format) ? p.in.narrowed_stride : 4 * p.in.floats.stride;
@@ -85,7 +87,13 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
       const int count = ceil_div(rows.count - row, tiles - i);
       float* c = sums + (lines > kChunk ? row * kStrip : 0);
       Tile t{a + (rows.first + row) * a_stride + activation_bytes<format>(line),
-             a_stride, b, kLine, least(kChunk, lines - line), c, kStrip, line > 0};
+             a_stride,
+             b,
+             kLine,
+             least(kChunk, lines - line),
+             c,
+             kStrip,
+             line > 0};
       sweep<format>(t, count, {columns.first % kStrip, columns.count}, {distance, i, tiles});
       if (last) kFinishes[int(p.activation)](p, c, {rows.first + row, count}, columns);
       row += count;

@@ -31,7 +31,8 @@ void gate_reset(const float* x, const float* branch, const float* stream, float*
   }
 }
 
-void gate_update(float* x, const float* branch, const float* stream, const float* reset, int width) {
+void gate_update(float* x, const float* branch, const float* stream, const float* reset,
+                 int width) {
   for (int i = 0; i < width; i += W) {
     F z = sigmoid(load<F>(branch + width + i) + load<F>(stream + width + i)), old = load<F>(x + i);
     F h = hyperbolic_tangent(load<F>(branch + 2 * width + i) + load<F>(reset + i));

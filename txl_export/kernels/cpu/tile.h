@@ -99,11 +99,12 @@ struct Dot<Format::kInt4> : Dot<Format::kInt8> {
 // The bytes of a row of `a` that go with this many lines.
 template <Format format>
 constexpr ptrdiff_t activation_bytes(int lines) {
-  return format == Format::kInt4 ? lines / 9 * kInt4Block : ptrdiff_t{4} * Dot<format>::kSteps * lines;
+  return format == Format::kInt4 ? lines / 9 * kInt4Block
+                                 : ptrdiff_t{4} * Dot<format>::kSteps * lines;
 }
 
-#define TXL_EACH_SUM         \
-  TXL_UNROLL                 \
+#define TXL_EACH_SUM \
+  TXL_UNROLL         \
   for (int m = 0; m < M; ++m) TXL_UNROLL for (int n = 0; n < N; ++n)
 
 template <Format format, int M, int N>
@@ -167,7 +168,8 @@ constexpr int tile_rows(Format f) {
 template <Format format, int M, int N>
 TXL_INLINE void narrowest_tile(const Tile& t, int column, int count, Prefetcher prefetcher) {
   if constexpr (N * W > kLane) {
-    if (count < N * W) return narrowest_tile<format, M, N - kLane / W>(t, column, count, prefetcher);
+    if (count < N * W)
+      return narrowest_tile<format, M, N - kLane / W>(t, column, count, prefetcher);
   }
   tile<format, M, N>(t, column, prefetcher);
 }
@@ -184,7 +186,8 @@ TXL_INLINE void sweep(const Tile& t, int rows, Span columns, Ahead ahead) {
   const uintptr_t stride = ahead.distance ? ceil_div(int(t.b_stride), ahead.parts * passes) : 0;
   uintptr_t at = uintptr_t(t.b) + ahead.distance + stride * t.lines * ahead.part * passes;
   for (int done = 0; done < columns.count; done += width, at += stride * t.lines) {
-    narrowest_tile<format, M, width / W>(t, columns.first + done, columns.count - done, {at, stride});
+    narrowest_tile<format, M, width / W>(t, columns.first + done, columns.count - done,
+                                         {at, stride});
   }
 }
 

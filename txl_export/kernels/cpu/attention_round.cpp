@@ -1,0 +1,105 @@
+#include "attention_round.h"
+
+namespace txl {
+
+void AttentionRound::run() const {
+  const int threads = runner.threads, parts = ceil_div(2 * threads, units());
+  const bool even = units() >= 4 * threads || units() % threads == 0;
+  if (!one_memory && !even && rows >= 2 * kQueriesAtOnce * count) return by_queries(most(parts, 2));
+  if (!one_memory && rows == count && 2 * units() <= threads) return by_keys(threads / units());
+  by_heads();
+}
+
+Attention AttentionRound::describe(const Segment& segment, int head) const {
+  const Weights& w = runner.weights;
+  const Layer& weights = w.layers[layer];
+  const AttentionShape& s = w.shape;
+  const int64_t seen = segment.memory->seen();
+  return {&s,
+          segment.memory->keys(layer, head),
+          runner.positions(layer, head),
+          segment.memory->values(layer, head),
+          weights.position_bias + head * round_up(s.distances, kLane),
+          weights.type_keys ? weights.type_keys + head * (s.d_head + 1) : nullptr,
+          segment.types,
+          int(seen % s.ring) + s.ring,
+          segment.length,
+          w.remembered(seen),
+          {projected.data + segment.first * projected.stride + head * s.d_head, projected.stride},
+          {attended.data + segment.first * attended.stride + head * s.d_head, attended.stride},
+          0,
+          0};
+}
+
+// These slots hold tokens that have left the memory, so nothing that is still read changes.
+void AttentionRound::remember(const Attention& at, int thread) const {
+  const int width = runner.weights.d_attention();
+  for (int i = 0; i < at.length; ++i) {
+    const float* key = at.queries.data + i * at.queries.stride + width;
+    const int slot = (at.start + i) % at.shape->ring;
+    runner.kernels->put_key(*at.shape, at.keys, slot, key, runner.scratch(thread));
+    runner.kernels->put_value(*at.shape, at.values, slot, key + width, runner.scratch(thread));
+  }
+}
+
+void AttentionRound::remember_all() const {
+  const bool shared = int64_t{rows} * runner.weights.d_attention() >= Runner::kRowWorkToShare;
+  runner.team.run(units(), shared, [&](int task, int thread) { remember(unit(task), thread); });
+}
+
+// Streams come within heads, so that a head's position table stays in the cache.
+void AttentionRound::by_heads() const {
+  const Weights& w = runner.weights;
+  const int run = one_memory ? count : 1, tasks = units() / run;
+  const int64_t span = w.remembered(segments[0].memory->seen()) + segments[0].length;
+  const bool shared = 8 * span * rows * w.d_attention() >= Runner::kBytesToShare;
+  runner.team.run(tasks, shared, [&](int task, int thread) {
+    const int own_end = shared ? runner.team.first_task(thread + 1, tasks) : tasks;
+    const bool own = task < own_end && task >= runner.team.first_task(thread, tasks);
+    for (int index = task * run; index < (task + 1) * run; ++index) {
+      Attention at = unit(index);
+      auto distance = [](const char* to, const char* from) {
+        return intptr_t(to) - intptr_t(from);
+      };
+      if (own && index + 1 < own_end * run) {
+        const Attention next = unit(index + 1);
+        at.next_memory = distance(next.keys.data, at.keys.data);
+        at.next_positions = distance(next.positions.data, at.positions.data);
+      } else if (own) {
+        const char* strip = runner.first_strip(w.layers[layer].attention.matrix, rows, thread);
+        at.next_memory = distance(strip, at.keys.data);
+      }
+      remember(at, thread);
+      runner.kernels->attend(at, {0, at.length}, runner.scratch(thread));
+    }
+  });
+}
+
+void AttentionRound::by_queries(int parts) const {
+  remember_all();
+  runner.team.run(units() * parts, true, [&](int task, int thread) {
+    const Attention at = unit(task / parts);
+    const int first = at.length * (task % parts) / parts,
+              end = at.length * (task % parts + 1) / parts;
+    if (end > first) runner.kernels->attend(at, {first, end - first}, runner.scratch(thread));
+  });
+}
+
+// With more threads than heads, a lone query's keys are shared out, and then its values' features.
+void AttentionRound::by_keys(int parts) const {
+  remember_all();
+  const AttentionShape& s = runner.weights.shape;
+  auto scores = [&](int index) { return shared_scores + index * attention_scratch_floats(s); };
+  runner.team.run(units() * parts, true, [&](int task, int thread) {
+    runner.kernels->score_part(unit(task / parts), task % parts, parts, scores(task / parts),
+                               runner.scratch(thread));
+  });
+  const int lanes = ceil_div(s.d_head, kLane), pieces = least(parts, lanes);
+  runner.team.run(units() * pieces, true, [&](int task, int thread) {
+    const int first = lanes * (task % pieces) / pieces, end = lanes * (task % pieces + 1) / pieces;
+    runner.kernels->mix_part(unit(task / pieces), {first * kLane, (end - first) * kLane},
+                             scores(task / pieces), runner.scratch(thread));
+  });
+}
+
+}  // namespace txl

@@ -1,0 +1,56 @@
+// What the C interface's two handles are, and the checks that its functions share.
+#pragma once
+
+#include "body.h"
+#include "draws.h"
+
+struct txl_model {
+  txl::Runner runner{};
+  txl::Body body{runner};
+  txl::Head head{runner};
+  txl::Draws draws{runner, head};
+  txl::Array<float> hidden;  // for txl_feed and txl_score
+  txl_info info{};
+  uint64_t steps = 0;
+  pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  txl_model* next_open = nullptr;
+};
+
+struct txl_stream {
+  txl_model* model;
+  txl::Memory memory;
+  uint64_t last_step = 0;  // to notice a stream that is in a batch twice
+  bool predicts = false;   // whether `last_hidden` is known
+
+  // The last token's output, which lies after the struct.
+  float* last_hidden() const { return reinterpret_cast<float*>(const_cast<txl_stream*>(this + 1)); }
+};
+
+namespace txl {
+
+// Holds a model's lock. `status` says whether its threads are running.
+class Turn {
+ public:
+  explicit Turn(txl_model* model) : model_(model) {
+    pthread_mutex_lock(&model->mutex);
+    status = model->runner.team.start(model->runner.threads);
+  }
+  Turn(const Turn&) = delete;
+  ~Turn() { pthread_mutex_unlock(&model_->mutex); }
+
+  txl_status status;
+
+ private:
+  txl_model* model_;
+};
+
+inline txl_status given(bool all_there) {
+  return all_there ? TXL_OK : fail(TXL_BAD_INPUT, "an argument is NULL; give every pointer");
+}
+txl_status check_ids(const Weights& weights, const int64_t* ids, size_t count);
+txl_status check_head(const Weights& weights);
+txl_status check_sampling(const txl_sampling& sampling);
+// For a caller that holds the turn, has checked the batch, and has reserved the body.
+void step_checked(txl_model* model, const txl_batch& batch);
+
+}  // namespace txl
