@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 PIP := pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/$(PIP) -c requirements/pins.txt
 JAVASCRIPT := examples/javascript
+KERNELS := $(wildcard txl_export/kernels/cpu/*.h txl_export/kernels/cpu/*.cpp)
+NATIVE = $(shell find txl_export examples tests -name node_modules -prune -o \( -name '*.h' -o -name '*.c' -o -name '*.cpp' \) -print)
 export ORT_DISABLE_TELEMETRY := 1
 
 # What the tritonserver in the nvidia-pytriton wheel needs. TXL_SERVER_VENV names a ready one.
@@ -15,18 +17,19 @@ CAN_SERVE = $(shell $(PYTHON) -c 'import platform, sys, sysconfig; \
 	and bool(sysconfig.get_config_var("Py_ENABLE_SHARED"))))')
 HAS_NODE = $(shell command -v npm)
 
-.PHONY: demo test lint install-check benchmarks gpu-check server edge javascript
+.PHONY: demo test lint install-check benchmarks gpu-check server edge oracles javascript
 
 demo: $(VENV)/.demo
 	$(BIN)/txl-export demo
 
 # Where the platform has no server or no Node, their tests skip and say why.
-test: $(VENV)/.test edge $(if $(CAN_SERVE),server) $(if $(HAS_NODE),javascript)
+test: $(VENV)/.test edge oracles $(if $(CAN_SERVE),server) $(if $(HAS_NODE),javascript)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -43,16 +46,19 @@ gpu-check: $(VENV)/.test
 
 server: $(if $(TXL_SERVER_VENV),,.venv-server/.installed)
 edge: .venv-edge/.installed
+oracles: .venv-transformers/.installed .venv-rllib/.installed
 javascript: $(JAVASCRIPT)/node_modules/.package-lock.json
 
-$(VENV)/.demo: pyproject.toml requirements/pins.txt requirements/demo.txt
+# Installing the package compiles its library.
+$(VENV)/.demo: pyproject.toml requirements/pins.txt requirements/demo.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) -r requirements/demo.txt
 	touch $@
 
-$(VENV)/.test: $(VENV)/.demo requirements/test.txt
+$(VENV)/.test: $(VENV)/.demo requirements/test.txt requirements/openvino.txt
 	$(INSTALL) -r requirements/test.txt
+	$(INSTALL) --no-deps -r requirements/openvino.txt
 	touch $@
 
 # The server, the slim install and transformers each need versions that the others can't have.

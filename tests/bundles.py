@@ -23,7 +23,7 @@ def tiny_bundle(
     output_kind="log_probs",
     **config,
 ):
-    """A read-only bundle and its checkpoint. Each new shape or precision costs a trace of 3 s."""
+    """A read-only bundle and its checkpoint."""
     checkpoint = tiny_checkpoint(**config)
     kinds = {"input_kind": input_kind, "output_kind": output_kind}
     result = export_bundle(

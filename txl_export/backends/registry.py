@@ -7,6 +7,7 @@ from pathlib import Path
 
 from txl_export import limits
 from txl_export.backends.backend import Backend
+from txl_export.backends.fused import FusedBackend, obstacle
 from txl_export.backends.ort.cpu import OrtBackend
 from txl_export.backends.source import load_source
 from txl_export.bundle import Bundle
@@ -30,10 +31,10 @@ def _eager(bundle: Bundle, options: BackendOptions, device: str) -> Backend:
 
 
 def _tensorrt(bundle: Bundle, options: BackendOptions) -> Backend:
-    from txl_export.backends.trt import TensorRtBackend
+    from txl_export.backends.tensorrt import open_engine
 
     assert options.engine is not None
-    return TensorRtBackend(bundle, options.engine)
+    return open_engine(bundle, options.engine)
 
 
 def _ort_gpu(bundle: Bundle, options: BackendOptions, *, tensorrt: bool) -> Backend:
@@ -42,7 +43,17 @@ def _ort_gpu(bundle: Bundle, options: BackendOptions, *, tensorrt: bool) -> Back
     return OrtGpuBackend(bundle, options.threads, tensorrt=tensorrt)
 
 
+def _fused_cuda(bundle: Bundle, options: BackendOptions) -> Backend:
+    from txl_export.backends.fused_cuda import FusedCudaBackend
+
+    return FusedCudaBackend(bundle)
+
+
 BACKENDS: dict[str, Callable[[Bundle, BackendOptions], Backend]] = {
+    "fused": lambda bundle, options: FusedBackend(
+        bundle, options.threads, options.memory_precision
+    ),
+    "fused-cuda": _fused_cuda,
     "onnxruntime": lambda bundle, options: OrtBackend(bundle, options.threads),
     "onnxruntime-whole": lambda bundle, options: OrtBackend(bundle, options.threads, whole=True),
     "onnxruntime-cuda": lambda bundle, options: _ort_gpu(bundle, options, tensorrt=False),
@@ -59,6 +70,11 @@ def check_backend_name(name: str) -> str:
     return name
 
 
+def default_backend(bundle: Bundle) -> str:
+    """The fastest that runs this bundle on this machine's CPU."""
+    return "onnxruntime" if obstacle(bundle) else "fused"
+
+
 def open_backend(
     bundle: Bundle,
     name: str | None = None,
@@ -68,8 +84,14 @@ def open_backend(
     checkpoint: str | os.PathLike[str] | None = None,
     memory_precision: str | None = None,
 ) -> Backend:
-    """The default is TensorRT if an engine is given, and ONNX Runtime on the CPU otherwise."""
-    name = check_backend_name(name or ("tensorrt" if engine else "onnxruntime"))
+    """The default is TensorRT if an engine is given, and `default_backend` otherwise."""
+    if not name:
+        name = "tensorrt" if engine else "fused" if memory_precision else default_backend(bundle)
+    if check_backend_name(name) != "fused" and memory_precision:
+        raise InputError(
+            f"{name} keeps its memories in the bundle's precision; "
+            "drop --memory-precision, or use --backend fused"
+        )
     if (name == "tensorrt") != bool(engine):
         raise InputError("--engine and the tensorrt backend go together; give both or neither")
     threads = limits.check_range(

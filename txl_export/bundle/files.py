@@ -5,6 +5,7 @@ MODEL = "model.onnx"
 BODY = "body.onnx"
 GPU_BODY = "body_gpu.onnx"
 WEIGHTS = "weights.bin"
+FUSED = "fused.bin"
 VOCABULARY = "vocab.json"
 RECORDING = "reference.npz"
 

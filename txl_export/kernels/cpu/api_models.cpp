@@ -46,6 +46,7 @@ txl_status txl_open(const char* bundle, const txl_options* options, txl_model** 
                  w.input_width,
                  w.hidden_width,
                  w.max_segment_len,
+                 w.n_clusters,
                  int64_t(txl::Memory::bytes_for(w)),
                  txl::precision_name(w.shape.format),
                  model->runner.kernels->name};

@@ -92,6 +92,15 @@ def compile_library(
         return draft.replace(output)
 
 
+def ensure_library() -> Path:
+    """Compiles it for this machine, unless it is newer than all its sources."""
+    sources = [*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), Path(__file__)]
+    if not LIBRARY.exists() or LIBRARY.stat().st_mtime < max(s.stat().st_mtime for s in sources):
+        LIBRARY.unlink(missing_ok=True)  # if compiling fails, an outdated one mustn't stay
+        compile_library()
+    return LIBRARY
+
+
 def _run(command: list[str]) -> None:
     try:
         ended = subprocess.run(command, capture_output=True, text=True, errors="replace")

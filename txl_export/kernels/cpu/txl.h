@@ -47,6 +47,7 @@ typedef struct {
   int64_t input_width;     /* 0 for a model that takes ids */
   int64_t hidden_width;    /* of each token's output in txl_step */
   int64_t max_segment_len; /* the longest row of txl_step */
+  int64_t clusters;        /* of the adaptive softmax */
   int64_t stream_bytes;    /* one stream's memory, once it is full */
   const char* memory_precision;
   const char* instruction_set;
