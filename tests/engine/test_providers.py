@@ -1,14 +1,17 @@
 """ONNX Runtime's GPU providers and eager on CUDA."""
 
+import numpy as np
 import pytest
 
 from tests.bundles import tiny_bundle
 from tests.cli.running import refusal
-from txl_export import check_parity
+from tests.engine.provider_traffic import costs
+from tests.engine.stand_in_cudart import on_stand_in
+from txl_export import InputError, check_parity
 from txl_export.backends import open_backend
-from txl_export.backends.ort import gpu as ort_gpu
+from txl_export.backends.ort import clusters, device, gpu
 from txl_export.backends.ort.session import open_session
-from txl_export.plugin.cuda import find_gpu
+from txl_export.machine.cuda import find_gpu
 
 PROVIDERS = {"onnxruntime-cuda": "CUDA", "onnxruntime-tensorrt": "Tensorrt"}
 
@@ -31,17 +34,89 @@ def test_a_quantized_bundle_is_refused():
     assert "on the CPU" in refusal("parity", folder, "--backend", "onnxruntime-cuda", status=3)
 
 
-@pytest.mark.parametrize(("name", "provider"), PROVIDERS.items())
-def test_the_bindings_keep_parity_with_host_memory_as_the_device(name, provider, monkeypatch):
-    asked = []
+@pytest.fixture
+def asked(monkeypatch):
+    """Host memory plays the device. This lists the providers that each session asked for."""
+    providers_asked = []
 
     def open_on_the_cpu(graph, threads, providers):
-        asked.append(providers[0][0])
+        providers_asked.extend([providers] if providers else [])  # export itself names none
         return open_session(graph, threads)
 
-    monkeypatch.setattr(ort_gpu, "_DEVICE", "cpu")
-    monkeypatch.setattr(ort_gpu, "open_session", open_on_the_cpu)
-    bundle, checkpoint = tiny_bundle()
+    monkeypatch.setattr(device, "DEVICE", "cpu")
+    for module in (gpu, device, clusters):
+        monkeypatch.setattr(module, "open_session", open_on_the_cpu)
+    return providers_asked
+
+
+@pytest.mark.parametrize(("name", "provider"), PROVIDERS.items())
+@pytest.mark.parametrize(
+    "export",
+    [
+        {},
+        {"precision": "fp16"},
+        {"memory": "hidden"},
+        {"input_kind": "embeddings", "output_kind": "hidden"},
+    ],
+    ids=str,
+)
+def test_the_bindings_keep_parity(asked, name, provider, export):
+    bundle, checkpoint = tiny_bundle(**export)
     report = check_parity(bundle, open_backend(bundle, name, threads=1), checkpoint)
     assert report.passed, report.summary
-    assert asked == [f"{provider}ExecutionProvider", "CUDAExecutionProvider"]
+    body, *others = (providers[0][0] for providers in asked)
+    assert (body, set(others)) == (f"{provider}ExecutionProvider", {"CUDAExecutionProvider"})
+
+
+@pytest.mark.parametrize("name", PROVIDERS)
+def test_streams_that_join_leave_fork_and_move_match_the_cpu_backend(asked, name):
+    bundle, rng = tiny_bundle()[0], np.random.default_rng(0)
+    pools = [open_backend(bundle, kind, threads=1).pool for kind in (name, "onnxruntime")]
+    streams = [[pool.take() for pool in pools] for _ in range(6)]
+    for turn in range(60):
+        source, replaced = rng.integers(6, size=2)
+        pairs = list(zip(pools, streams[source], strict=True))
+        if turn % 5 == 0:
+            streams[replaced] = [pool.fork(slot) for pool, slot in pairs]
+        elif turn % 7 == 0:
+            streams[replaced] = [pool.take(pool.memory(slot)) for pool, slot in pairs]
+        batch = rng.permutation(6)[: rng.integers(1, 2 + min(turn // 4, 5))]
+        ids, targets = rng.integers(50, size=(2, len(batch), 3))
+        lengths = rng.integers(1, 4, len(batch))
+        ours, theirs = (
+            pool.step([streams[i][side] for i in batch], ids, lengths, targets)
+            for side, pool in enumerate(pools)
+        )
+        np.testing.assert_allclose(ours.nll(), theirs.nll(), atol=1e-4)
+        np.testing.assert_allclose(
+            *(p.next_token(0).log_probs() for p in (ours, theirs)), atol=1e-4
+        )
+
+
+def test_the_tensorrt_provider_gets_shapes_and_a_cache_for_each_bundle(asked, tmp_path):
+    def options(**export):
+        asked.clear()
+        backend = open_backend(tiny_bundle(**export)[0], "onnxruntime-tensorrt", threads=1)
+        return backend, asked[0][0][1]
+
+    backend, given = options()
+    for bound, tokens in {"min": "1x1", "opt": "1x6", "max": "64x8"}.items():
+        shapes = dict(shape.split(":") for shape in given[f"trt_profile_{bound}_shapes"].split(","))
+        assert list(shapes) == [value.name for value in backend.session.get_inputs()]
+        assert shapes["tokens"] == tokens
+    assert given["trt_engine_cache_path"].startswith(str(tmp_path))
+    assert given["trt_engine_cache_path"] != options(precision="fp16")[1]["trt_engine_cache_path"]
+    with pytest.raises(InputError, match="up to 64 streams"):
+        backend.fresh(65).step(np.zeros((65, 1), np.int64))
+
+
+def test_on_the_real_cuda_provider_only_ids_go_up_and_only_answers_come_down():
+    bundle = tiny_bundle()[0]
+    found = on_stand_in(costs, bundle.folder)
+    for step in "a steady step", "a change of batch":
+        uploaded, downloaded, downloads = found[step]
+        assert (downloaded, downloads) == (0, 0)
+        assert uploaded < 1024 < bundle.contract.state_bytes
+    assert found["losses"][1] == 2 * 3 * 4
+    config = bundle.contract.config
+    assert found["a next token"][1] == 4 * (len(config.clusters[0]) + len(config.cutoffs))

@@ -8,6 +8,7 @@ from typing import Any
 
 from txl_export.optional import require
 
+GPU_PRECISIONS = ("fp32", "fp16")  # its GPU providers leave parts of the others on the CPU
 FATAL_ONLY = 4  # its errors reach us as exceptions too
 
 

@@ -1,102 +1,94 @@
-"""ONNX Runtime's CUDA and TensorRT providers, with the memories bound on the device."""
+"""ONNX Runtime's CUDA and TensorRT providers, with the memories and the head on the device."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from txl_export.backends.backend import Backend, State
-from txl_export.backends.head import Head
+from txl_export import limits
+from txl_export.backends.backend import PooledBackend
 from txl_export.backends.ort.clusters import ClusterSessions
-from txl_export.backends.ort.session import open_session, runtime
-from txl_export.backends.prediction import HiddenPrediction, Prediction
-from txl_export.bundle import Bundle, Memory, files
-from txl_export.bundle.contract import LENGTHS, NEW, SEEN
-from txl_export.bundle.memory import Ints, from_rings, to_rings
+from txl_export.backends.ort.device import CUDA
+from txl_export.backends.ort.device_pool import DevicePool
+from txl_export.backends.ort.session import open_session
+from txl_export.bundle import Bundle, Contract, files
+from txl_export.bundle.integrity import digest_of
 from txl_export.errors import UnavailableError
-from txl_export.machine.onnx_runtime import load_onnxruntime
-from txl_export.plugin.cuda import find_gpu
+from txl_export.machine.cuda import find_gpu
+from txl_export.machine.onnx_runtime import GPU_PRECISIONS, load_onnxruntime
+from txl_export.machine.tensorrt import TENSORRT, load_library
+from txl_export.optional import installed
 
-_CUDA = ("CUDAExecutionProvider", {"use_tf32": "0"})  # fp32 means fp32
-_DEVICE = "cuda"
+_PROFILED_BATCH = 64
 
 
-class OrtGpuBackend(Backend):
+class OrtGpuBackend(PooledBackend):
     """Runs body_gpu.onnx, and then only those clusters of the vocabulary that are needed."""
 
     on_gpu = True
 
     def __init__(self, bundle: Bundle, threads: int, *, tensorrt: bool) -> None:
-        self.contract, self._bundle, self._threads = bundle.contract, bundle, threads
+        self.contract = bundle.contract
         self.name = "onnxruntime-tensorrt" if tensorrt else "onnxruntime-cuda"
-        if self.contract.precision not in ("fp32", "fp16"):
+        if self.contract.precision not in GPU_PRECISIONS:
             raise UnavailableError(
                 f"{self.name} would run part of a {self.contract.precision} bundle on the CPU; "
                 "export in fp16, or build an engine and give --engine"
             )
         load_onnxruntime(gpu=True)
-        providers: list[Any] = [_CUDA]
+        providers: list[Any] = [CUDA]
         if tensorrt:
             os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # this provider has no such option
-            half = self.contract.precision == "fp16"
-            options = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
-            providers.insert(0, ("TensorrtExecutionProvider", options))
-        self.session = self._open(files.GPU_BODY, providers)
-        # The CUDA provider's ScatterND works in place. TensorRT promises no such thing.
-        self.in_place = not tensorrt
+            providers.insert(0, ("TensorrtExecutionProvider", _tensorrt_options(bundle)))
+        self.session = open_session(bundle.path(files.GPU_BODY), threads, providers)
         self.device = gpu.name if (gpu := find_gpu()) else "CUDA device 0"
         # Always on the CUDA provider: the row count varies, and TensorRT would rebuild for each.
-        self.head = Head(self.contract, ClusterSessions(bundle, threads, [_CUDA]))
+        clusters = ClusterSessions(bundle, threads, [CUDA])
+        # The CUDA provider's ScatterND works in place. TensorRT promises no such thing.
+        self.pool = DevicePool(
+            self.contract, self.session, clusters, in_place=not tensorrt,
+            max_batch=_largest_batch(self.contract) if tensorrt else limits.MAX_BATCH,
+        )  # fmt: skip
 
-    def load(self, memories: Sequence[Memory]) -> State:
-        return _OrtGpuState(self, memories)
-
-    def _open(self, name: str, providers: list[Any]) -> Any:
-        return open_session(self._bundle.path(name), self._threads, providers)
+    @property
+    def gives_hidden(self) -> bool:
+        return True
 
 
-class _OrtGpuState(State):
-    def __init__(self, backend: OrtGpuBackend, memories: Sequence[Memory]) -> None:
-        super().__init__(backend.contract, memories)
-        self._backend, self._counts = backend, self.seen[:, None].copy()
-        rings = to_rings(self.contract, memories, self.contract.capacity)
+def _tensorrt_options(bundle: Bundle) -> dict[str, Any]:
+    """Without a profile the provider builds again for each new shape, and without a cache each run."""
+    contract, half = bundle.contract, bundle.contract.precision == "fp16"
+    options: dict[str, Any] = {"trt_fp16_enable": half, "trt_layer_norm_fp32_fallback": half}
+    for bound, sizes in {
+        "min": (1, 1),
+        "opt": (1, contract.config.segment_len),
+        "max": (_largest_batch(contract), contract.max_segment_len),
+    }.items():
+        shapes = (f"{s.name}:{'x'.join(map(str, s.sized(*sizes)))}" for s in contract.inputs)
+        options[f"trt_profile_{bound}_shapes"] = ",".join(shapes)
+    with suppress(OSError, RuntimeError):  # a read-only or absent home only makes loading slower
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        # The provider's own key covers neither the weights nor TensorRT's release.
+        folder = home / "txl-export" / f"onnxruntime-{_cache_key(bundle)}"
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            for kind in ("engine", "timing"):
+                options |= {f"trt_{kind}_cache_enable": True, f"trt_{kind}_cache_path": str(folder)}
+    return options
 
-        def on_device() -> list[Any]:
-            return [
-                runtime().OrtValue.ortvalue_from_numpy(ring.copy(), _DEVICE, 0) for ring in rings
-            ]
 
-        old = on_device()
-        new = old if backend.in_place else on_device()
-        self._turns = [(old, self._binding(old, new)), (new, self._binding(new, old))]
+def _cache_key(bundle: Bundle) -> str:
+    graphs = [bundle.manifest.files[name] for name in (files.GPU_BODY, files.WEIGHTS)]
+    release = load_library(TENSORRT).__version__ if installed(TENSORRT) else None
+    return digest_of([graphs, load_onnxruntime().__version__, release])[:16]
 
-    def memory(self, row: int) -> Memory:
-        rings = [ring.numpy() for ring in self._turns[0][0]]
-        return from_rings(self.contract, rings, row, int(self._counts[row, 0]))
 
-    def _step(self, segment: NDArray[Any], lengths: Ints, targets: Ints | None) -> Prediction:
-        contract, binding = self.contract, self._turns[0][1]
-        hidden = np.empty((*segment.shape[:2], contract.config.d_model), np.float32)
-        counts = np.empty_like(self._counts)
-        inputs = {contract.input: segment, LENGTHS: lengths[:, None], SEEN: self._counts}
-        for name, array in inputs.items():
-            binding.bind_cpu_input(name, array)
-        for name, array in ("hidden", hidden), (NEW + SEEN, counts):
-            binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        binding.synchronize_inputs()
-        self._backend.session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
-        self._counts = counts
-        self._turns.reverse()
-        return HiddenPrediction(self._backend.head, hidden, lengths, targets)
-
-    def _binding(self, old: list[Any], new: list[Any]) -> Any:
-        binding = self._backend.session.io_binding()
-        for name, source, result in zip(self.contract.memory_names, old, new, strict=True):
-            binding.bind_ortvalue_input(name, source)
-            binding.bind_ortvalue_output(NEW + name, result)
-        return binding
+def _largest_batch(contract: Contract) -> int:
+    """For TensorRT's profile. None of its tensors may have 2^31 elements."""
+    config = contract.config
+    widest = max(contract.max_segment_len, config.d_head) * config.n_heads * contract.capacity
+    return max(
+        1, min(_PROFILED_BATCH, (2**31 - 1) // max(widest, contract.capacity * config.d_model))
+    )
