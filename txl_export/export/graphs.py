@@ -1,4 +1,7 @@
-"""Writes a bundle's graphs: model.onnx, and the same function in parts for ONNX Runtime."""
+"""Writes a bundle's graphs: model.onnx, and the same function in parts for ONNX Runtime.
+
+The fused backend's file is packed from the same stored weights.
+"""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +13,7 @@ from txl_export.bundle.contract import LENGTHS, NEW, SEEN, Contract, TensorSpec
 from txl_export.export import deployment, ends, folding
 from txl_export.export.addresses import address
 from txl_export.export.builder import GraphBuilder
+from txl_export.export.fused import write_fused
 from txl_export.export.lowering import CpuBuilder, CudaBuilder, PortableBuilder
 from txl_export.export.weights import Weight, WeightFile
 from txl_export.reference import TransformerXL
@@ -26,6 +30,7 @@ class _Stored:
 
 def write_graphs(model: TransformerXL, contract: Contract, folder: Path) -> None:
     stored = _store(model, contract, folder / files.WEIGHTS)
+    write_fused(contract, stored.shared, stored.layers, folder)
     opset = _INT4_OPSET if contract.precision == "int4" else _OPSET
 
     def save(builder: GraphBuilder, name: str) -> None:
