@@ -55,7 +55,9 @@ def _holds(folder: Path, name: str) -> bool:
 
 
 def _refuse_options(path: Path, loading: dict[str, Any]) -> None:
-    if any(loading.values()):
+    if not loading.get("with_tokenizer", True) or any(
+        value for name, value in loading.items() if name != "with_tokenizer"
+    ):
         raise InputError(
-            f"{path} is not a checkpoint; leave out --vocab, --corpus, --config and --set"
+            f"{path} is not a checkpoint; leave out --vocab, --corpus, --config, --map, --set and --ids-only"
         )

@@ -100,7 +100,6 @@ def test_cutoffs_that_no_tensor_shows_are_asked_for(path):
         ("layers.1.dec_attn.o_net.weight", None, "lacks the tensor"),
         ("crit.out_layers.1.weight", None, "lacks the tensor"),
         ("crit.out_projs.2", None, "lacks the tensor"),
-        ("pos_emb.inv_freq", None, "lacks the tensor"),
         ("layers.0.gate.weight", torch.ones(3), "unexpected tensor"),
         ("layers.1.pos_ff.CoreNet.3.bias", torch.ones(31), r"shape \[31\].*needs \[32\]"),
         ("word_emb.emb_layers.2.weight", torch.ones(25, 9), r"shape \[25, 9\]"),
@@ -134,10 +133,22 @@ def test_a_state_dict_shows_its_attention_type(path, original):
         load_checkpoint(path)
 
 
-def test_another_activation_is_refused(path, original):
-    def with_gelu(model):
-        model.get_submodule("layers.0.pos_ff.CoreNet").add_module("1", nn.GELU())
+def with_activation(activation):
+    def edit(model):
+        model.get_submodule("layers.0.pos_ff.CoreNet").add_module("1", activation)
         return model
 
-    with pytest.raises(InputError, match="GELU"):
-        load_checkpoint(write_module(path, original, edit=with_gelu))
+    return edit
+
+
+@pytest.mark.parametrize(("module", "name"), [(nn.GELU(), "gelu"), (nn.GELU("tanh"), "gelu_tanh")])
+def test_a_module_shows_its_activation(path, original, module, name):
+    write_module(path, original, edit=with_activation(module))
+    assert load_checkpoint(path).config.activation == name
+
+
+def test_an_unknown_activation_is_refused_until_it_is_named(path, original):
+    write_module(path, original, edit=with_activation(nn.SiLU()))
+    with pytest.raises(InputError, match=r"SiLU.*--set activation"):
+        load_checkpoint(path)
+    assert load_checkpoint(path, overrides={"activation": "gelu"}).config.activation == "gelu"

@@ -79,7 +79,6 @@ def test_legacy_keys_and_defaults(tmp_path, original):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "xlnet"}, "is XLNet"),
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"n_layer": 3}, "lacks the tensor 'transformer.layers.2"),
         ({"n_layer": 1}, "unexpected tensor 'transformer.layers.1"),

@@ -68,8 +68,8 @@ def test_only_force_replaces_and_only_our_own_files(folder):
 
 def test_a_newer_version_is_refused(folder):
     record = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(record | {"version": 2}))
-    with pytest.raises(InputError, match=r"version 2.*upgrade"):
+    (folder / "config.json").write_text(json.dumps(record | {"version": 3}))
+    with pytest.raises(InputError, match=r"version 3.*upgrade"):
         load_checkpoint(folder)
 
 

@@ -68,13 +68,16 @@ def test_names_that_only_code_needs_are_refused(data, name):
     [
         b"})" + b"\x85" * 200_000 + b"Ns.",  # a key whose hash would overflow the stack
         b"})" + b"q\x00h\x00\x86" * 100 + b"Ns.",  # a key whose hash would take 2**100 steps
-        b"\x8e" + b"\xff" * 8 + b".",  # a string of 16 EiB
     ],
-    ids=["deep", "wide", "long"],
+    ids=["deep", "wide"],
 )
-def test_bombs_are_refused(data):
+def test_nested_keys_are_never_hashed(data):
+    assert list(read(data).values()) == [None]
+
+
+def test_a_string_longer_than_any_file_is_refused():
     with pytest.raises(InputError, match=r"damaged|truncated"):
-        read(data)
+        read(b"\x8e" + b"\xff" * 8 + b".")
 
 
 @pytest.mark.parametrize("protocol", [2, 4])

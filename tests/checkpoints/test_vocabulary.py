@@ -55,8 +55,8 @@ def test_without_a_vocabulary_there_is_no_tokenizer(model):
 
 
 def test_the_wrong_size_is_an_error_that_vocab_mends(model, tmp_path):
-    write_corpus(tmp_path / "cache.pt", WORDS[:-1])
-    with pytest.raises(InputError, match="49 tokens, but the model has 50"):
+    write_corpus(tmp_path / "cache.pt", WORDS[:40])
+    with pytest.raises(InputError, match=r"40 tokens, but the model has 50.*--ids-only"):
         load_checkpoint(model)
     assert load_checkpoint(model, with_tokenizer=False).tokenizer is None
     assert (
@@ -67,7 +67,6 @@ def test_the_wrong_size_is_an_error_that_vocab_mends(model, tmp_path):
 @pytest.mark.parametrize(
     ("corpus", "message"),
     [
-        (None, "give --corpus"),
         ("wt103", "no <eos>"),
         ("enwik8", "numbers"),
         ("text8", "single"),

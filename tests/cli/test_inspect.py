@@ -79,7 +79,7 @@ def test_configs_and_manifests_that_an_editor_saved_again(encoding):
     ("old", "new", "words"),
     [
         ('"version": 1', '"version": "1"', "config.json has '1' for its version"),
-        ('"version": 1', '"version": 2', "upgrade"),
+        ('"version": 1', '"version": 3', "upgrade"),
         ('"vocab_size": 50', '"vocab_size": NaN', "config.json: vocab_size is nan"),
         ("{", "// mine\n{", "config.json is not valid JSON"),
     ],

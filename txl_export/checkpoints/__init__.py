@@ -1,9 +1,9 @@
 """Checkpoints of every family, read into one form."""
 
 from txl_export.checkpoints.checkpoint import Checkpoint
-from txl_export.checkpoints.families.native import save_checkpoint
 from txl_export.checkpoints.load import UNKNOWN_LENGTHS_HINT, load_checkpoint
 from txl_export.checkpoints.presets import preset_config, preset_names, random_checkpoint
+from txl_export.checkpoints.save import save_checkpoint
 
 __all__ = [
     "UNKNOWN_LENGTHS_HINT",

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from txl_export.config import ModelConfig
+from txl_export.config import ModelConfig, weight_table
+from txl_export.errors import InputError
 from txl_export.reference import TransformerXL
 from txl_export.text.tokenizer import Tokenizer
 
@@ -28,12 +29,27 @@ class Checkpoint:
     notes: tuple[str, ...] = ()  # what the user should know about how it was read
     has_head: bool = True  # if not, hidden states are exact but probabilities mean nothing
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # what else loading took
+    task: dict[str, Any] = dataclasses.field(default_factory=dict)  # labels and such, as JSON
 
     def model(self) -> TransformerXL:
         return TransformerXL.from_weights(self.config, self.weights)
 
     def with_config(self, config: ModelConfig) -> "Checkpoint":
         return dataclasses.replace(self, config=config)
+
+    def check(self) -> None:
+        """Refuse weights that were built or edited in memory and that no file would pass with."""
+        shapes = weight_table(self.config)
+        if odd := sorted(shapes.keys() ^ self.weights.keys()):
+            problem = "lacks" if odd[0] in shapes else "has no use for"
+            raise InputError(f"this checkpoint {problem} the weight {odd[0]!r}; mend its config")
+        for name, tensor in self.weights.items():
+            if tensor.shape != shapes[name] or not tensor.is_floating_point():
+                raise InputError(
+                    f"the weight {name!r} is {tensor.dtype} {list(tensor.shape)}; "
+                    f"give floats of shape {list(shapes[name])}"
+                )
+            check_finite(tensor, f"the weight {name!r}")
 
     def fingerprint(self) -> str:
         """Identifies the weights, whatever file they were stored in."""
@@ -44,7 +60,9 @@ class Checkpoint:
         return digest.hexdigest()
 
 
-def weight_shapes(config: ModelConfig) -> dict[str, torch.Size]:
-    """The names and shapes of a checkpoint's weights."""
-    with torch.device("meta"):
-        return {name: tensor.shape for name, tensor in TransformerXL(config).state_dict().items()}
+def check_finite(tensor: torch.Tensor, name: str) -> None:
+    # The extremes show any NaN or infinity, and need no second tensor of this size.
+    if not torch.stack(tensor.detach().aminmax()).isfinite().all():
+        raise InputError(
+            f"{name} holds NaN or infinity, as after training diverges; give an earlier checkpoint"
+        )

@@ -4,34 +4,59 @@ Claims are checked at once and read later, so a mismatch shows before gigabytes 
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from txl_export import limits
+from txl_export.checkpoints.checkpoint import check_finite
 from txl_export.checkpoints.contents import Contents
-from txl_export.config import ModelConfig
+from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
 
 Reader = Callable[[], Tensor]
 Plan = dict[str, Reader]  # by the reference model's names; see `read_all` for "qkv"
 
+# What PyTorch, TensorFlow and Flax call a layer's two tensors.
+_WEIGHTS = (".weight", "/kernel", ".kernel", "/gamma", ".gamma", "/scale", ".scale", "")
+_BIASES = (".bias", "/bias", "/beta", ".beta")
+
 
 class Claims:
+    """Matrices are [outputs, inputs] here. A kernel, or what the map lists, is stored transposed."""
+
     def __init__(self, contents: Contents) -> None:
+        self._contents = contents
         self._path = contents.path
-        self._tensors = contents.tensors
-        self._unclaimed = set(contents.tensors)
+        self.name_map = contents.name_map
+        ignored = self.name_map.ignore
+        self._tensors = {k: v for k, v in contents.tensors.items() if not self._is_in(k, ignored)}
+        self._unclaimed = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def weight_of(self, layer: str) -> str:
+        """The name of a layer's weight, present or not. `layer` may be that name already."""
+        usual = "" if layer.endswith(_WEIGHTS[:-1]) else "/kernel" if "/" in layer else ".weight"
+        return next((layer + end for end in _WEIGHTS if layer + end in self), layer + usual)
+
+    def bias_of(self, layer: str) -> str:
+        """The same for its bias."""
+        stem = next(layer.removesuffix(end) for end in _WEIGHTS if layer.endswith(end))
+        usual = "/bias" if "/" in layer else ".bias"
+        return next((stem + end for end in _BIASES if stem + end in self), stem + usual)
+
+    def ending(self, suffix: str) -> list[str]:
+        return [name for name in self._tensors if name.endswith(suffix)]
+
     def shape_of(self, *names: str, rank: int | None = None) -> tuple[int, ...]:
         """The shape of a tensor that may be stored under any of these names."""
         name = self._present(names)[0]
-        shape = self._tensors[name].shape
+        shape = self._shape(name)
         if not shape or 0 in shape or rank not in (None, len(shape)):
             raise self._misshapen(name, f"{rank or 'some'} dimensions, none empty")
         return shape
@@ -44,39 +69,39 @@ class Claims:
 
     def same(self, first: str, second: str) -> bool:
         """Whether both are present and equal, either as one stored tensor or as copies."""
-        if first not in self or second not in self:
+        if first not in self or second not in self or self._shape(first) != self._shape(second):
             return False
-        a, b = self._tensors[first], self._tensors[second]
-        if a.shape != b.shape or a.place == b.place:
-            return a.shape == b.shape
+        if self._tensors[first].place == self._tensors[second].place:
+            return True
         return torch.equal(self._read(first), self._read(second))
 
     def claim(self, *names: str, shape: Sequence[int], transposed: bool = False) -> Reader:
         """One tensor, stored under any or all of these names, in `shape` once transposed."""
-        stored_shape = tuple(reversed(shape) if transposed else shape)
         first, *others = present = self._present(names)
         for name in present:
-            if self._tensors[name].shape != stored_shape:
-                raise self._misshapen(name, str(list(stored_shape)))
+            stored = tuple(reversed(shape) if transposed or self._is_transposed(name) else shape)
+            if self._tensors[name].shape != stored:
+                raise self._misshapen(name, str(list(stored)))
         for other in others:
             if not self.same(first, other):
                 raise InputError(
-                    f"{self._path}: the config ties {other!r} to {first!r}, but they differ; "
-                    "untie them with --set (tie_weights, tie_projs or untie_r)"
+                    f"{self._path}: the config ties {self._shown(other)} to {self._shown(first)}, "
+                    "but they differ; untie them with --set (tie_weights, tie_projs or untie_r)"
                 )
         self._unclaimed -= set(present)
+        self._contents.used.update(present)
         return partial(self._read, first, transposed)
 
     def ignore(self, pattern: str) -> None:
+        """The loader names these in a note."""
         self._unclaimed = {name for name in self._unclaimed if not re.fullmatch(pattern, name)}
 
     def read_all(self, plan: Plan, config: ModelConfig) -> dict[str, Tensor]:
+        plan = plan | self._claim_rest(plan, config)
         if self._unclaimed:
-            more = f" and {len(self._unclaimed) - 1} more" if len(self._unclaimed) > 1 else ""
-            raise InputError(
-                f"{self._path} has the unexpected tensor {min(self._unclaimed)[:120]!r}{more}; "
-                "check that the config fits, and that the model is a plain Transformer-XL"
-            )
+            raise self._unexpected(config)
+        if self._contents.check:
+            self._contents.check(config)
         limits.check_fits("this model", 4 * config.n_parameters, "use a machine with more memory")
         weights = {}
         for name, read in plan.items():
@@ -88,61 +113,97 @@ class Claims:
                 weights[name] = read()
         return weights
 
+    def _claim_rest(self, plan: Plan, config: ModelConfig) -> Plan:
+        """What the settings call for beyond the family's own tensors."""
+        rest = {}
+        if config.final_norm and "final_norm.weight" not in plan:
+            norm = self.name_map.parts.get("final_norm") or self._final_norm(config)
+            rest["final_norm.weight"] = self.claim(self.weight_of(norm), shape=[config.d_model])
+            rest["final_norm.bias"] = self.claim(self.bias_of(norm), shape=[config.d_model])
+        for name, shape in weight_table(config).items():
+            if (
+                name in plan
+                or name in rest
+                or re.sub(r"(query|key_value).weight", "qkv", name) in plan
+            ):
+                continue
+            if (theirs := self.name_map.source_of(name)) is None:
+                raise InputError(
+                    f"the settings call for the weight {name!r}, and nothing in {self._path} is "
+                    "known to be that; check --set, or name the tensor with --map"
+                )
+            rest[name] = self.claim(theirs, shape=shape)
+        return rest
+
+    def _final_norm(self, config: ModelConfig) -> str:
+        """Nothing else that is left over looks like a norm, so its name doesn't matter."""
+        if not (norms := self._norms(config)):
+            outside = {k: v for k, v in self._contents.beside.items() if k not in self}
+            self._tensors |= outside
+            norms = self._norms(config, sorted(outside))
+        if len(norms) != 1:
+            raise InputError(
+                f"final_norm is true, and {self._path} has {len(norms)} norms to spare; "
+                "name the final one with --map, or give --set final_norm=false"
+            )
+        return norms[0]
+
+    def _norms(self, config: ModelConfig, among: Sequence[str] = ()) -> list[str]:
+        vectors = {n for n in among or self._unclaimed if self._shape(n) == (config.d_model,)}
+        return sorted(
+            n for n in vectors if n.endswith(_WEIGHTS[:-1]) and self.bias_of(n) in vectors
+        )
+
     def _read(self, name: str, transposed: bool = False) -> Tensor:
-        stored = self._tensors[name]
-        size = 4 * torch.Size(stored.shape).numel()
-        limits.check_fits(f"tensor {name!r}", size, "use a machine with more memory")
+        stored, label = self._tensors[name], f"{self._path}: tensor {self._shown(name)}"
+        limits.check_fits(label, 4 * torch.Size(stored.shape).numel(), "use a larger machine")
         tensor = stored.read()
         if not tensor.is_floating_point():
-            raise InputError(
-                f"{self._path}: tensor {name!r} holds {tensor.dtype}; give unquantised weights"
-            )
-        tensor = (tensor.T if transposed else tensor).float().contiguous()
-        # The extremes show any NaN or infinity, and need no second tensor of this size.
-        if not torch.stack(tensor.aminmax()).isfinite().all():
-            raise InputError(
-                f"{self._path}: tensor {name!r} holds NaN or infinity, as after training "
-                "diverges; give an earlier checkpoint"
-            )
+            raise InputError(f"{label} holds {tensor.dtype}; give unquantised weights")
+        if transposed or self._is_transposed(name):
+            tensor = tensor.T
+        tensor = tensor.float().contiguous()
+        check_finite(tensor, label)
         return tensor
 
+    def _shape(self, name: str) -> tuple[int, ...]:
+        shape = self._tensors[name].shape
+        return shape[::-1] if self._is_transposed(name) else shape
+
+    def _is_transposed(self, name: str) -> bool:
+        listed = name.endswith("kernel") or self._is_in(name, self.name_map.transposed)
+        return listed and len(self._tensors[name].shape) == 2
+
+    def _is_in(self, name: str, patterns: Sequence[str]) -> bool:
+        """A pattern may leave out the start of a name, and a layer's name covers its tensors."""
+        whole = f".{self._contents.prefix}{name}.".replace("/", ".")
+        return any(fnmatchcase(whole, f"*.{p.replace('/', '.').strip('.')}.*") for p in patterns)
+
     def _present(self, names: Sequence[str]) -> list[str]:
-        if present := [name for name in names if name in self]:
+        if present := list(dict.fromkeys(name for name in names if name in self)):
             return present
         raise InputError(
-            f"{self._path} lacks the tensor {names[0]!r}; "
-            "check that the checkpoint is whole and that the config fits it"
+            f"{self._path} lacks the tensor {self._shown(names[0])}; check that the config fits, "
+            "or, if this is a fork with other names, give --map"
         )
+
+    def _unexpected(self, config: ModelConfig) -> InputError:
+        more = f" and {len(self._unclaimed) - 1} more" if len(self._unclaimed) > 1 else ""
+        remedy = "check that the config fits, or give a --map that places or ignores a fork's own"
+        if len(self._norms(config)) == 1 and not config.final_norm:
+            remedy = f"for a norm after the last layer give --set final_norm=true, or {remedy}"
+        first = self._shown(min(self._unclaimed))
+        return InputError(f"{self._path} has the unexpected tensor {first}{more}; {remedy}")
 
     def _misshapen(self, name: str, wanted: str) -> InputError:
         return InputError(
-            f"{self._path}: tensor {name!r} has shape {list(self._tensors[name].shape)}, but the "
-            f"model needs {wanted}; check that the config fits the checkpoint"
+            f"{self._path}: tensor {self._shown(name)} has shape {list(self._tensors[name].shape)}, "
+            f"but the model needs {wanted}; check that the config fits the checkpoint"
         )
 
-
-def claim_layers(
-    claims: Claims, config: ModelConfig, prefix: str, names: Mapping[str, str], *, transposed: bool
-) -> Plan:
-    """`names` gives a family's name for each tensor of layer `prefix` + number."""
-    d_model, d_attention, d_inner = config.d_model, config.d_attention, config.d_inner
-    matrices = {
-        "attention.qkv": (3 * d_attention, d_model),
-        "attention.position.weight": (d_attention, d_model),
-        "attention.output.weight": (d_model, d_attention),
-        "feed_forward.expand.weight": (d_inner, d_model),
-        "feed_forward.contract.weight": (d_model, d_inner),
-    }
-    shapes = {"feed_forward.expand.bias": (d_inner,), **matrices}
-    return {
-        f"layers.{layer}.{ours}": claims.claim(
-            f"{prefix}{layer}{theirs}",
-            shape=shapes.get(ours, (d_model,)),
-            transposed=transposed and ours in matrices,
-        )
-        for layer in range(config.n_layers)
-        for ours, theirs in names.items()
-    }
+    def _shown(self, name: str) -> str:
+        prefix = "" if name in self._contents.beside else self._contents.prefix
+        return repr((prefix + name)[-160:])
 
 
 def joined(readers: Sequence[Reader], *shape: int) -> Reader:

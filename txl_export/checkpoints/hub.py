@@ -9,17 +9,18 @@ from txl_export import optional
 from txl_export.checkpoints.contents import read_checked_json
 from txl_export.checkpoints.foreign import refuse_other_model_type
 from txl_export.checkpoints.locate import HUGGING_FACE_WEIGHTS, WEIGHTS_SUFFIXES
+from txl_export.checkpoints.vocabulary import HUGGING_FACE_VOCABULARIES
 from txl_export.errors import InputError
 
 TIMEOUT_SECONDS = 5
 
-_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*|transfo-xl-wt103", re.ASCII)
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*|transfo-xl-wt103|xlnet-(base|large)-cased", re.ASCII)
 _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "added_tokens.json",
-    "vocab.txt",
-    "vocab.pkl",
-    "vocab.bin",
+    "special_tokens_map.json",
+    "merges.txt",
+    *HUGGING_FACE_VOCABULARIES,
 )
 
 
@@ -38,7 +39,7 @@ def fetch(repo_id: str) -> Path:
         hits = (hub.try_to_load_from_cache(repo_id, name) for name in HUGGING_FACE_WEIGHTS)
         cached = next((Path(hit).parent for hit in hits if isinstance(hit, str)), None)
         # transformers may have fetched the model and not its tokenizer.
-        if cached and any(cached.glob("vocab.*")):
+        if cached and any((cached / name).exists() for name in HUGGING_FACE_VOCABULARIES):
             return cached
         return _download(hub, repo_id)
     except InputError:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from txl_export.checkpoints.contents import json_in
 from txl_export.checkpoints.foreign import refuse_other_model_type
+from txl_export.checkpoints.formats import tensorflow_state
 from txl_export.errors import InputError
 
 # In order of preference, where a folder has several.
@@ -16,9 +17,9 @@ HUGGING_FACE_WEIGHTS = (
 )
 _USUAL_NAMES = (*HUGGING_FACE_WEIGHTS, "model.pt", "checkpoint_best.pt", "checkpoint_last.pt")
 WEIGHTS_SUFFIXES = (".bin", ".ckpt", ".index", ".pt", ".pth", ".safetensors")
+_RARER_SUFFIXES = (".pt.tar", ".pth.tar", ".chkpt")
 _NOT_WEIGHTS = re.compile(r"(cache|corpus|optimizer|scheduler|training_args|vocab|\.).*")
 
-_TENSORFLOW_STATE = "checkpoint"
 _TENSORFLOW_PART = re.compile(r"(.+)\.(?:meta|data-\d+-of-\d+)")
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(\.\w+)")
 
@@ -38,8 +39,8 @@ def locate_weights(path: Path) -> Path | None:
         return index if index.exists() else None
     if path.name == "config.json":
         return _in_folder(folder)
-    if path.name == _TENSORFLOW_STATE:
-        return _latest_tensorflow(folder) or path
+    if path.name == tensorflow_state.NAME:
+        return tensorflow_state.latest_index(folder) or path
     if part := _TENSORFLOW_PART.fullmatch(path.name):
         return folder / f"{part[1]}.index"
     if shard := _SHARD.fullmatch(path.name):
@@ -53,13 +54,11 @@ def _in_folder(folder: Path) -> Path:
         for name in _USUAL_NAMES:
             if (place / name).exists():
                 return place / name
-        if latest := _latest_tensorflow(place):
+        if latest := tensorflow_state.latest_index(place):
             return latest
-        found = sorted(
-            path.name
-            for path in place.iterdir()
-            if path.suffix in WEIGHTS_SUFFIXES and not _NOT_WEIGHTS.fullmatch(path.name)
-        )
+        names = sorted(p.name for p in place.iterdir() if not _NOT_WEIGHTS.fullmatch(p.name))
+        found = [name for name in names if name.endswith(WEIGHTS_SUFFIXES)]
+        found = found or [name for name in names if name.endswith(_RARER_SUFFIXES)]
         if len(found) == 1:
             return place / found[0]
         if found:
@@ -71,14 +70,3 @@ def _in_folder(folder: Path) -> Path:
         f"{folder} holds no checkpoint; give a folder with model.safetensors, pytorch_model.bin, "
         "model.pt, checkpoint_best.pt or a TensorFlow .index file, or name the file"
     )
-
-
-def _latest_tensorflow(folder: Path) -> Path | None:
-    state = folder / _TENSORFLOW_STATE
-    if not state.is_file():
-        return None
-    with state.open(encoding="utf-8", errors="replace") as file:
-        # The path is from the machine that trained it, so only its last part counts.
-        latest = re.search(r'model_checkpoint_path: *"(?:.*[/\\])?([^"\0]+)"', file.readline(4096))
-    index = folder / f"{latest[1]}.index" if latest else None
-    return index if index and index.is_file() else None

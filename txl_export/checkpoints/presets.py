@@ -3,9 +3,9 @@
 import torch
 
 from txl_export import limits, resources
-from txl_export.checkpoints.checkpoint import Checkpoint, weight_shapes
+from txl_export.checkpoints.checkpoint import Checkpoint
 from txl_export.checkpoints.settings import Settings, build_config
-from txl_export.config import ModelConfig
+from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
 from txl_export.reference.attention import inverse_frequencies
 from txl_export.storage.jsonfile import read_json
@@ -30,7 +30,7 @@ def random_checkpoint(config: ModelConfig, seed: int = 0) -> Checkpoint:
     limits.check_fits("this model", 4 * config.n_parameters, "choose a smaller one")
     generator = torch.Generator().manual_seed(seed)
     weights = {}
-    for name, shape in weight_shapes(config).items():
+    for name, shape in weight_table(config).items():
         if name == "inv_freq":
             weights[name] = inverse_frequencies(config.d_model)
         elif len(shape) > 1:
@@ -38,4 +38,7 @@ def random_checkpoint(config: ModelConfig, seed: int = 0) -> Checkpoint:
         else:
             weights[name] = torch.full(shape, float(name.endswith("norm.weight")))
     tokenizer = ByteTokenizer() if config.vocab_size == 256 else None
-    return Checkpoint(config, weights, "preset", "random", "evaluation", tokenizer, True)
+    has_head = config.predicts_tokens
+    return Checkpoint(
+        config, weights, "preset", "random", "evaluation", tokenizer, True, (), has_head
+    )

@@ -5,11 +5,14 @@ import difflib
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from txl_export.checkpoints.checkpoint import LengthsOrigin
+from txl_export.checkpoints.formats.arrays import python_value
+from txl_export.checkpoints.formats.pickles import fields_of
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
 
@@ -33,7 +36,7 @@ _ALIASES = {
     "tie_weight": "tie_weights",
     "tie_word_embeddings": "tie_weights",
 }
-_KEYS = (*_ALIASES, *_FIELDS, *_UPSTREAM_ONLY)
+_KEYS = (*_ALIASES, *_FIELDS, *_UPSTREAM_ONLY, "weights_key")  # the last picks a model in a file
 # A number or a switch that a script saved as text.
 _QUOTED = re.compile(r"(?ai)true|false|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d+)?")
 
@@ -47,6 +50,7 @@ class Options:
     vocab: Path | None = None
     corpus: str | None = None
     with_tokenizer: bool = True
+    notes: list[str] = field(default_factory=list)  # for the user, from any step of the loading
 
     @property
     def settings(self) -> Settings:
@@ -70,6 +74,16 @@ def settings_from(values: Mapping[Any, Any]) -> Settings:
     for name in ("d_embed", "vocab_size"):
         if settings.get(name) == -1:  # upstream's "not set"
             del settings[name]
+    return settings
+
+
+def settings_among(values: Mapping[Any, Any]) -> Settings:
+    """The same from an object of unknown purpose, where a key may mean something else."""
+    settings: Settings = {}
+    for key in filter(values.__contains__, _KEYS):
+        value = python_value(values[key])
+        with suppress(InputError):
+            settings |= settings_from({key: fields_of(value).get("_val", value)})  # OmegaConf's
     return settings
 
 

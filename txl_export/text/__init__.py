@@ -3,6 +3,8 @@
 from txl_export.text.byte_pairs import BytePairTokenizer
 from txl_export.text.characters import CharacterTokenizer
 from txl_export.text.corpora import CORPORA
+from txl_export.text.events import EventTokenizer
+from txl_export.text.hugging_face import HuggingFaceTokenizer
 from txl_export.text.raw_bytes import ByteTokenizer
 from txl_export.text.stored import tokenizer_from_dict
 from txl_export.text.tokenizer import Decoder, Encoder, Tokenizer
@@ -15,6 +17,8 @@ __all__ = [
     "CharacterTokenizer",
     "Decoder",
     "Encoder",
+    "EventTokenizer",
+    "HuggingFaceTokenizer",
     "Tokenizer",
     "WordTokenizer",
     "tokenizer_from_dict",

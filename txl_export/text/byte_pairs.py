@@ -1,15 +1,15 @@
 """GPT-2's byte-pair encoding, as NVIDIA's training script applies it."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from txl_export import limits, optional
+from txl_export import limits
 from txl_export.errors import InputError
 from txl_export.text.blocks import Blocks
+from txl_export.text.hugging_face import compiled
 from txl_export.text.raw_bytes import Utf8Decoder
 from txl_export.text.symbols import SymbolTable, is_strings
 from txl_export.text.tokenizer import Decoder, Encoder, HeldText, Ids, Tokenizer
@@ -49,8 +49,7 @@ class BytePairTokenizer(Tokenizer):
         return _BytePairEncoder(self)
 
     def decoder(self) -> Decoder:
-        pieces = [bytes(map(BYTE_OF.__getitem__, symbol)) for symbol in self.symbols]
-        return Utf8Decoder(pieces + [b""] * self.padding)
+        return Utf8Decoder(self.pieces)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -61,17 +60,19 @@ class BytePairTokenizer(Tokenizer):
         }
 
     @cached_property
+    def pieces(self) -> list[bytes]:
+        spelt = [bytes(map(BYTE_OF.__getitem__, symbol)) for symbol in self.symbols]
+        return spelt + [b""] * self.padding
+
+    @cached_property
     def engine(self) -> Any:
-        """The `tokenizers` library's encoder. Its JSON form is the same in every release."""
-        tokenizers = optional.require("tokenizers", "a byte-pair vocabulary")
+        """The `tokenizers` library's encoder."""
         # Bytes that the vocabulary lacks get ids past its end, so that they can be counted.
         absent = [symbol for symbol in BYTE_OF if symbol not in self.ids]
         ids = self.ids | {symbol: len(self.ids) + i for i, symbol in enumerate(absent)}
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         model = {"type": "BPE", "vocab": ids, "merges": [" ".join(pair) for pair in self.merges]}
-        description = {"version": "1.0", "pre_tokenizer": byte_level, "model": model}
-        engine = tokenizers.Tokenizer.from_str(json.dumps(description))
-        return engine.compile() if hasattr(engine, "compile") else engine  # since release 1.0
+        return compiled({"version": "1.0", "pre_tokenizer": byte_level, "model": model})
 
     def _is_merge(self, pair: Any) -> bool:
         if not is_strings(pair) or len(pair) != 2:

@@ -1,17 +1,22 @@
-"""How the authors' and NVIDIA's scripts cut each corpus into tokens."""
+"""How training scripts cut each corpus into tokens."""
 
+import re
 from collections.abc import Sequence
 
 from txl_export.errors import InputError
 from txl_export.text.characters import CharacterTokenizer
+from txl_export.text.events import EventTokenizer
 from txl_export.text.raw_bytes import ByteTokenizer
 from txl_export.text.tokenizer import Tokenizer
 from txl_export.text.words import WordTokenizer
 
-CORPORA = ("wt103", "wt2", "ptb", "lm1b", "enwik8", "text8")
+_WORD_CORPORA = ("wt103", "wt2", "ptb", "lm1b")
+CORPORA = (*_WORD_CORPORA, "enwik8", "text8", "characters", "tokens", "events", "commu")
 
 _END_OF_LINE, _SENTENCE = "<eos>", "<S>"
+_UNKNOWN = ("<unk>", "<UNK>", "[UNK]")
 _DECIMAL_BYTES = frozenset(map(str, range(256)))
+_SPECIAL = re.compile(r"<[^<>]+>|\[[^][]+\]")
 
 
 def check_corpus(name: str) -> str:
@@ -20,17 +25,30 @@ def check_corpus(name: str) -> str:
     return name
 
 
-def guess_corpus(symbols: Sequence[str], recorded: object = None) -> str | None:
-    """The corpus that a file records or, failing that, the one that its symbols show."""
-    if recorded in CORPORA:
+def guess_corpus(symbols: Sequence[str], recorded: object = None) -> str:
+    """The corpus that a file records if its symbols fit that, or else the one that they show.
+
+    Upstream's scripts take only their own datasets' names, so people train under those.
+    """
+    letters = [symbol for symbol in symbols if not _SPECIAL.fullmatch(symbol)]
+    are_characters = bool(letters) and all(len(symbol) == 1 for symbol in letters)
+    # No corpus of words is all single characters, unless it is English spelt out with spaces.
+    is_spelt_out = are_characters and all(symbol.isascii() for symbol in letters)
+    fits = recorded in CORPORA and not _misfit(symbols, str(recorded))
+    if fits and (is_spelt_out or not are_characters or (recorded == "text8" and "_" in symbols)):
         return str(recorded)
-    if _END_OF_LINE in symbols:
-        return "wt103"
-    if _SENTENCE in symbols:
-        return "lm1b"
     if _DECIMAL_BYTES.issuperset(symbols):
         return "enwik8"
-    return "text8" if all(len(symbol) == 1 for symbol in symbols) else None
+    if are_characters:
+        is_text8 = "_" in symbols and not {" ", "\n", _END_OF_LINE} & set(symbols)
+        has_capitals = any(symbol.isupper() for symbol in letters)
+        return "text8" if is_text8 and not has_capitals else "characters"
+    if recorded not in ("enwik8", "text8"):  # which add no token to a line
+        if _END_OF_LINE in symbols:
+            return "wt103"
+        if _SENTENCE in symbols:
+            return "lm1b"
+    return "events" if any(" " in symbol.strip() for symbol in symbols) else "tokens"
 
 
 def line_marks(symbols: Sequence[str], end_of_line: str) -> tuple[str | None, str | None]:
@@ -41,26 +59,68 @@ def line_marks(symbols: Sequence[str], end_of_line: str) -> tuple[str | None, st
 
 
 def corpus_tokenizer(
-    symbols: Sequence[str], corpus: str, lower_case: bool | None = None, unknown: str | None = None
+    symbols: Sequence[str],
+    corpus: str,
+    lower_case: bool | None = None,
+    unknown: str | None = None,
+    size: int = 0,
 ) -> Tokenizer:
-    """`lower_case` and `unknown` default to the corpus's own."""
+    """`lower_case` and `unknown` default to the corpus's own. `size` may leave ids to spare."""
+    if reason := _misfit(symbols, check_corpus(corpus)):
+        raise InputError(
+            f"the vocabulary isn't one for {corpus}: {reason}; give the right --corpus"
+        )
     if lower_case is None:
         lower_case = corpus in ("ptb", "text8")
-    if check_corpus(corpus) == "enwik8":
-        if not _DECIMAL_BYTES.issuperset(symbols):
-            raise _misfit(corpus, "its tokens aren't all numbers from 0 to 255")
-        return ByteTokenizer([int(symbol) for symbol in symbols], drop_newlines=True)
+    if corpus == "enwik8":
+        values, spare = [int(symbol) for symbol in symbols], max(0, size - len(symbols))
+        return ByteTokenizer(values, drop_newlines=True, padding=spare)
+    symbols = padded(symbols, size)
     if corpus == "text8":
-        if sum(len(symbol) == 1 for symbol in symbols) <= len(symbols) / 2:
-            raise _misfit(corpus, "its tokens aren't single characters")
         return CharacterTokenizer(symbols, unknown=unknown, lower_case=lower_case)
-    start, end = (_SENTENCE, _SENTENCE) if corpus == "lm1b" else (None, _END_OF_LINE)
-    if end not in symbols:
-        raise _misfit(corpus, f"it has no {end}")
+    if corpus == "characters":
+        return CharacterTokenizer(
+            symbols,
+            unknown=unknown or _first_of(_UNKNOWN, symbols),
+            lower_case=lower_case,
+            space=_first_of([" "], symbols),
+            line_end=_first_of(["\n", _END_OF_LINE], symbols),
+        )
+    symbols = list(map(spelt, symbols))
+    if corpus in ("events", "commu"):
+        return EventTokenizer(symbols)
+    marks = {"lm1b": (_SENTENCE, _SENTENCE), "tokens": (None, None)}
+    start, end = marks.get(corpus, (None, _END_OF_LINE))
     return WordTokenizer(
         symbols, unknown=unknown, line_start=start, line_end=end, lower_case=lower_case
     )
 
 
-def _misfit(corpus: str, reason: str) -> InputError:
-    return InputError(f"the vocabulary isn't one for {corpus}: {reason}; give the right --corpus")
+def padded(symbols: Sequence[str], size: int) -> list[str]:
+    return [*symbols, *map(spare_symbol, range(len(symbols), size))]
+
+
+def spare_symbol(index: int) -> str:
+    """For a row of the model's table that has no token."""
+    return f"<unused-{index}>"
+
+
+def spelt(symbol: str) -> str:
+    r"""Bytes that aren't UTF-8 become escapes such as \xe9, which can be printed and typed."""
+    try:
+        return symbol.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    except UnicodeEncodeError:  # half of a surrogate pair
+        return symbol.encode("utf-8", "backslashreplace").decode()
+
+
+def _first_of(candidates: Sequence[str], symbols: Sequence[str]) -> str | None:
+    return next((symbol for symbol in candidates if symbol in symbols), None)
+
+
+def _misfit(symbols: Sequence[str], corpus: str) -> str | None:
+    if corpus == "enwik8" and not _DECIMAL_BYTES.issuperset(symbols):
+        return "its tokens aren't all numbers from 0 to 255"
+    if corpus in ("text8", "characters") and sum(len(s) == 1 for s in symbols) <= len(symbols) / 2:
+        return "its tokens aren't single characters"
+    end = _SENTENCE if corpus == "lm1b" else _END_OF_LINE
+    return f"it has no {end}" if corpus in _WORD_CORPORA and end not in symbols else None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from txl_export import limits
 from txl_export.errors import InputError
 from txl_export.text.symbols import CharacterEncoder, SymbolTable, WhitespaceSplitter, checked_id
 from txl_export.text.tokenizer import Decoder, Encoder, Ids, Tokenizer
@@ -17,12 +18,15 @@ _ABSENT = -1
 class ByteTokenizer(Tokenizer):
     """Id i stands for the byte `values[i]`; by default, all 256 bytes in order.
 
-    `drop_newlines` is enwik8's convention, whose models never saw that byte.
+    `drop_newlines` is enwik8's convention, whose models never saw that byte. `padding` counts the
+    ids after the last value, which stand for nothing.
     """
 
     kind = "bytes"
 
-    def __init__(self, values: Sequence[int] = range(256), *, drop_newlines: bool = False) -> None:
+    def __init__(
+        self, values: Sequence[int] = range(256), *, drop_newlines: bool = False, padding: int = 0
+    ) -> None:
         valid = isinstance(values, list | tuple | range | bytes) and all(
             type(value) is int and 0 <= value < 256 for value in values
         )
@@ -30,10 +34,11 @@ class ByteTokenizer(Tokenizer):
             raise InputError("a byte vocabulary lists distinct values from 0 to 255; restore it")
         self.values = bytes(values)
         self.drop_newlines = drop_newlines
+        self.padding = limits.check_range("the vocabulary's padding", padding, 0, limits.MAX_VOCAB)
 
     @property
     def vocab_size(self) -> int:
-        return len(self.values)
+        return len(self.values) + self.padding
 
     def encoder(self, *, raw: bool | None = None) -> Encoder:
         """Tokenised text is enwik8's prepared corpus, with each byte written as a number."""
@@ -43,17 +48,22 @@ class ByteTokenizer(Tokenizer):
         return _ByteEncoder(self)
 
     def decoder(self) -> Decoder:
-        return Utf8Decoder([bytes([value]) for value in self.values])
+        return Utf8Decoder([bytes([value]) for value in self.values] + [b""] * self.padding)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"kind": self.kind, "values": list(self.values), "drop_newlines": self.drop_newlines}
+        stored = {
+            "kind": self.kind,
+            "values": list(self.values),
+            "drop_newlines": self.drop_newlines,
+        }
+        return stored | ({"padding": self.padding} if self.padding else {})
 
 
 class _ByteEncoder(Encoder):
     def __init__(self, tokenizer: ByteTokenizer) -> None:
         self._drop_newlines = tokenizer.drop_newlines
         self._ids = np.full(256, _ABSENT, np.int64)
-        self._ids[list(tokenizer.values)] = np.arange(tokenizer.vocab_size)
+        self._ids[list(tokenizer.values)] = np.arange(len(tokenizer.values))
 
     def feed(self, piece: str | bytes) -> Ids:
         values = np.frombuffer(_as_bytes(piece), np.uint8)

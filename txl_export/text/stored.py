@@ -7,12 +7,22 @@ from typing import Any
 from txl_export.errors import InputError
 from txl_export.text.byte_pairs import BytePairTokenizer
 from txl_export.text.characters import CharacterTokenizer
+from txl_export.text.events import EventTokenizer
+from txl_export.text.hugging_face import HuggingFaceTokenizer
 from txl_export.text.raw_bytes import ByteTokenizer
 from txl_export.text.tokenizer import Tokenizer
 from txl_export.text.words import WordTokenizer
 
 _KINDS: dict[str, type[Tokenizer]] = {
-    cls.kind: cls for cls in (ByteTokenizer, BytePairTokenizer, CharacterTokenizer, WordTokenizer)
+    cls.kind: cls
+    for cls in (
+        ByteTokenizer,
+        BytePairTokenizer,
+        CharacterTokenizer,
+        EventTokenizer,
+        HuggingFaceTokenizer,
+        WordTokenizer,
+    )
 }
 
 

@@ -7,18 +7,32 @@ from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.families import (
     authors_pytorch,
     authors_tensorflow,
+    commu,
     huggingface,
     native,
     nvidia,
+    remi,
+    remi_xl,
 )
 from txl_export.checkpoints.settings import Options
 
 
 class Family(Protocol):
+    """One may also have `locate(path) -> Path | None`, to find the weights in its own folders."""
+
     def recognises(self, contents: Contents) -> bool: ...
 
     def load(self, contents: Contents, options: Options) -> Checkpoint: ...
 
 
 # The first that recognises a file loads it. The authors' names are the others' ancestors.
-FAMILIES: tuple[Family, ...] = (native, authors_tensorflow, nvidia, huggingface, authors_pytorch)
+FAMILIES: tuple[Family, ...] = (
+    native,
+    remi,
+    authors_tensorflow,
+    huggingface,
+    remi_xl,
+    commu,
+    nvidia,
+    authors_pytorch,
+)

@@ -3,12 +3,14 @@
 from txl_export.checkpoints.checkpoint import Checkpoint
 from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.contents import Contents
+from txl_export.checkpoints.recorded import describe
 from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.torch_layout import Layout, read_model
-from txl_export.checkpoints.torch_settings import describe
 from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
 
 NAME = "authors-pytorch"
+
+CONVENTIONS = {"reversed_clusters": True}
 
 
 def recognises(contents: Contents) -> bool:
@@ -16,16 +18,7 @@ def recognises(contents: Contents) -> bool:
 
 
 def load(contents: Contents, options: Options) -> Checkpoint:
-    described = describe(contents, options)
-    settings = {"reversed_clusters": True} | described.settings
+    settings, lengths = describe(contents, options, CONVENTIONS)
     config, weights = read_model(Claims(contents), Layout(), settings)
-    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path.parent))
-    return Checkpoint(
-        config,
-        weights,
-        NAME,
-        str(contents.path),
-        described.lengths,
-        tokenizer,
-        notes=described.notes,
-    )
+    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.folder))
+    return Checkpoint(config, weights, NAME, str(contents.path), lengths, tokenizer)

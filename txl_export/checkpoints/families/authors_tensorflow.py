@@ -1,79 +1,85 @@
 """kimiyoung/transformer-xl, tf/: the paper's published models. All sizes come from the shapes."""
 
-from functools import partial
+from dataclasses import dataclass
 from itertools import accumulate
 
+from torch import Tensor
+
+from txl_export.checkpoints import torch_layout
+from txl_export.checkpoints.body import Body, PartNames
 from txl_export.checkpoints.checkpoint import Checkpoint
-from txl_export.checkpoints.claims import Claims, Plan, claim_layers, div_val_of, joined
+from txl_export.checkpoints.claims import Claims, Plan, div_val_of, joined
 from txl_export.checkpoints.contents import Contents
+from txl_export.checkpoints.recorded import describe
 from txl_export.checkpoints.settings import Options, Settings, build_config
 from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.reference.attention import inverse_frequencies
 
 NAME = "authors-tensorflow"
 
-_CONVENTIONS = {"norm_eps": 1e-12, "inclusive_window": True, "zero_start": True}
-_TRAINING_STATE = r".*/Adam(_\d+)?|(.*/)?(beta[12]_power|global_step)(_\d+)?"
-_EMBEDDING = "transformer/adaptive_embed/"
-_SOFTMAX = "transformer/adaptive_softmax/"
-_LAYERS = "transformer/layer_"
-_LAYER = {
-    "attention.qkv": "/rel_attn/qkv/kernel",
-    "attention.position.weight": "/rel_attn/r/kernel",
-    "attention.output.weight": "/rel_attn/o/kernel",
-    "norm.weight": "/rel_attn/LayerNorm/gamma",
-    "norm.bias": "/rel_attn/LayerNorm/beta",
-    "feed_forward.expand.weight": "/ff/layer_1/kernel",
-    "feed_forward.expand.bias": "/ff/layer_1/bias",
-    "feed_forward.contract.weight": "/ff/layer_2/kernel",
-    "feed_forward.contract.bias": "/ff/layer_2/bias",
-    "feed_forward.norm.weight": "/ff/LayerNorm/gamma",
-    "feed_forward.norm.bias": "/ff/LayerNorm/beta",
+CONVENTIONS = {"norm_eps": 1e-12, "inclusive_window": True, "zero_start": True, "pre_norm": False}
+PARTS = {
+    "qkv": "layer_*/rel_attn/qkv",
+    "position": "layer_*/rel_attn/r",
+    "output": "layer_*/rel_attn/o",
+    "attention_norm": "layer_*/rel_attn/LayerNorm",
+    "expand": "layer_*/ff/layer_1",
+    "contract": "layer_*/ff/layer_2",
+    "feed_forward_norm": "layer_*/ff/LayerNorm",
+    "u": "r_w_bias",
+    "v": "r_r_bias",
 }
-_BIASES = {"content_bias": "transformer/r_w_bias", "position_bias": "transformer/r_r_bias"}
+
+
+@dataclass(frozen=True)
+class Scopes:
+    embedding: str = "adaptive_embed/"
+    softmax: str = "adaptive_softmax/"
 
 
 def recognises(contents: Contents) -> bool:
-    return contents.has(_EMBEDDING) or contents.has(_LAYERS)
+    has_layers = "r_w_bias" in contents.tensors and contents.has("layer_0/rel_attn/")
+    return has_layers and "seg_embed" not in contents.tensors
 
 
 def load(contents: Contents, options: Options) -> Checkpoint:
-    claims = Claims(contents)
-    claims.ignore(_TRAINING_STATE)
-    config = build_config(_CONVENTIONS | _sizes(claims) | options.settings)
-    if not config.tie_weights:
-        raise InputError("TensorFlow checkpoints always tie their weights; remove tie_weights")
-    plan = _claim_embedding(claims, config) | _claim_head(claims, config)
-    plan |= claim_layers(claims, config, _LAYERS, _LAYER, transposed=True)
-    heads = (config.n_heads, config.d_head)
-    shape = (config.n_layers, *heads) if config.untied_biases else heads
-    for ours, theirs in _BIASES.items():
-        plan[ours] = joined([claims.claim(theirs, shape=shape)], -1, *heads)
-    plan["inv_freq"] = partial(inverse_frequencies, config.d_model)
-    weights = claims.read_all(plan, config)
-    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.path.parent))
-    lengths = options.lengths("unknown")
+    settings, lengths = describe(contents, options, CONVENTIONS, trust_config=False)
+    config, weights = read_model(contents, settings, PARTS, Scopes())
+    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.folder))
     return Checkpoint(config, weights, NAME, str(contents.path), lengths, tokenizer)
 
 
-def _table_scopes(claims: Claims) -> list[str]:
-    n_tables = claims.count(f"{_EMBEDDING}cutoff_")
-    return [f"{_EMBEDDING}cutoff_{i}/" for i in range(n_tables)] or [_EMBEDDING]
+def read_model(
+    contents: Contents, settings: Settings, parts: PartNames, scopes: Scopes
+) -> tuple[ModelConfig, dict[str, Tensor]]:
+    claims = Claims(contents)
+    if claims.name_map.has_ends:
+        table = f"{scopes.embedding}lookup_table"
+        layout = torch_layout.Layout("", table, table, f"{scopes.softmax}bias")
+        return torch_layout.read_model(claims, layout, settings, parts)
+    body = Body(claims, parts)
+    sizes = body.sizes(settings)
+    config = build_config(sizes | _sizes(claims, scopes, sizes["d_model"]) | settings)
+    if not config.tie_weights:
+        raise InputError("TensorFlow checkpoints always tie their weights; remove tie_weights")
+    plan = _claim_embedding(claims, scopes.embedding, config)
+    plan |= _claim_head(claims, scopes.softmax, config)
+    config, layers = body.claim(config)
+    return config, claims.read_all(plan | layers, config)
 
 
-def _sizes(claims: Claims) -> Settings:
-    scopes = _table_scopes(claims)
+def _sizes(claims: Claims, ends: Scopes, d_model: int) -> Settings:
+    n_tables = claims.count(f"{ends.embedding}cutoff_")
+    scopes = [f"{ends.embedding}cutoff_{i}/" for i in range(n_tables)] or [ends.embedding]
     tables = [claims.shape_of(f"{scope}lookup_table", rank=2) for scope in scopes]
-    n_clusters = max(claims.count(f"{_SOFTMAX}cutoff_"), len(tables))
+    n_clusters = max(claims.count(f"{ends.softmax}cutoff_"), len(tables))
     if n_clusters == len(tables):
         cluster_sizes = [rows for rows, _ in tables]
     else:  # one table for all clusters, whose biases show where they are cut
-        cluster_sizes = [claims.shape_of(_bias(i), rank=1)[0] for i in range(n_clusters)]
-    d_model, d_inner = claims.shape_of(f"{_LAYERS}0/ff/layer_1/kernel", rank=2)
-    untied = len(claims.shape_of(_BIASES["content_bias"])) == 3
-    *_, n_heads, d_head = claims.shape_of(_BIASES["content_bias"], rank=2 + untied)
+        cluster_sizes = [
+            claims.shape_of(f"{ends.softmax}cutoff_{i}/b", rank=1)[0] for i in range(n_clusters)
+        ]
     projected = [
         f"{scope}proj_W" in claims or width != d_model
         for scope, (_, width) in zip(scopes, tables, strict=True)
@@ -87,21 +93,16 @@ def _sizes(claims: Claims) -> Settings:
         "div_val": div_val_of([width for _, width in tables]),
         "embed_projections": projected,
         "output_projections": [
-            "own" if _projection(i) in claims else inherited[i] for i in range(n_clusters)
+            "own" if f"{ends.softmax}cutoff_{i}/proj" in claims else inherited[i]
+            for i in range(n_clusters)
         ],
-        "n_layers": claims.count(_LAYERS),
-        "d_model": d_model,
-        "d_inner": d_inner,
-        "n_heads": n_heads,
-        "d_head": d_head,
-        "untied_biases": untied,
     }
 
 
-def _claim_embedding(claims: Claims, config: ModelConfig) -> Plan:
+def _claim_embedding(claims: Claims, embedding: str, config: ModelConfig) -> Plan:
     plan = {}
     for i, ids in enumerate(config.tables):
-        scope = _EMBEDDING if config.div_val == 1 else f"{_EMBEDDING}cutoff_{i}/"
+        scope = embedding if config.div_val == 1 else f"{embedding}cutoff_{i}/"
         width = config.width_of(i)
         plan[f"embedding.tables.{i}"] = claims.claim(
             f"{scope}lookup_table", shape=(len(ids), width)
@@ -113,30 +114,27 @@ def _claim_embedding(claims: Claims, config: ModelConfig) -> Plan:
     return plan
 
 
-def _claim_head(claims: Claims, config: ModelConfig) -> Plan:
+def _claim_head(claims: Claims, softmax: str, config: ModelConfig) -> Plan:
     if not config.cutoffs:
-        return {"softmax.biases.0": claims.claim(f"{_SOFTMAX}bias", shape=[config.vocab_size])}
-    biases = [claims.claim(_bias(i), shape=[len(ids)]) for i, ids in enumerate(config.clusters)]
+        return {"softmax.biases.0": claims.claim(f"{softmax}bias", shape=[config.vocab_size])}
+    biases = [
+        claims.claim(f"{softmax}cutoff_{i}/b", shape=[len(ids)])
+        for i, ids in enumerate(config.clusters)
+    ]
     if config.div_val == 1:
         biases = [joined(biases, -1)]
     plan = {f"softmax.biases.{i}": bias for i, bias in enumerate(biases)}
     for i, kind in enumerate(config.output_projections):
         if kind == "own":
             plan[f"softmax.projections.{i}"] = claims.claim(
-                _projection(i), shape=(config.d_model, config.width_of(i)), transposed=True
+                f"{softmax}cutoff_{i}/proj",
+                shape=(config.d_model, config.width_of(i)),
+                transposed=True,
             )
-    n_tails, scope = len(config.cutoffs), f"{_SOFTMAX}cutoff_0/"
+    n_tails, scope = len(config.cutoffs), f"{softmax}cutoff_0/"
     return plan | {
         "softmax.cluster_weight": claims.claim(
             f"{scope}cluster_W", shape=(n_tails, config.d_embed)
         ),
         "softmax.cluster_bias": claims.claim(f"{scope}cluster_b", shape=[n_tails]),
     }
-
-
-def _bias(cluster: int) -> str:
-    return f"{_SOFTMAX}cutoff_{cluster}/b"
-
-
-def _projection(cluster: int) -> str:
-    return f"{_SOFTMAX}cutoff_{cluster}/proj"

@@ -4,9 +4,10 @@ Nothing that a pickle names is imported or called. Where Python would build an o
 interpreter writes down the request as a `Record`, so the original source isn't needed either.
 """
 
+import codecs
 import os
 import pickletools
-import sys
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +17,24 @@ from txl_export import limits
 from txl_export.checkpoints.formats.stored import damaged, truncated
 from txl_export.errors import InputError
 
-MAX_STRING_BYTES = 2**20  # anything longer is an encoded corpus, and is skipped unread
+MAX_STRING_BYTES = 2**20  # anything longer is a corpus or an array, and stays in the file
 
-# Data types are all that a checkpoint needs from the standard library. Other names would be as
-# inert as these, but a file that has them was made to run code, and its owner should hear of it.
-_DATA_MODULES = {"argparse", "array", "collections", "copyreg", "datetime", "pathlib", "re"}
-_DATA_BUILTINS = (
-    *("bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "getattr", "int"),
-    *("list", "long", "object", "range", "set", "slice", "str", "tuple", "unicode"),
+# These would be as inert as any other name. But a file that has one was made to run code, to
+# start a program or to reach a network, and its owner should hear of it.
+_HOSTILE = re.compile(
+    r"builtins\.(eval|exec|execfile|compile|open|__import__|breakpoint)"
+    r"|(.*\.)?_?os\.(system|popen|exec\w+|\w*spawn\w*|fork\w*|kill\w*|remove\w*|unlink|rmdir)"
+    r"|subprocess\.(Popen|run|call|check_\w+|get\w+)|importlib\.(import_module|__import__)"
+    r"|_?(pickle|marshal)\.loads?|_?socket\.(socket|create_\w+)|urllib\.request\.url\w+"
+    r"|(code|pdb|pty|runpy|shutil|timeit|webbrowser)\.[a-z_].*"
 )
-_DATA_NAMES = {"_codecs.encode", "functools.partial", *(f"builtins.{n}" for n in _DATA_BUILTINS)}
-_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "commands": "subprocess"}
+_OTHER_NAMES = {
+    "__builtin__": "builtins",
+    "commands": "subprocess",
+    "copy_reg": "copyreg",
+    "nt": "os",
+    "posix": "os",
+}
 _MAPPINGS = {"collections.OrderedDict", "collections.Counter", "collections.defaultdict"}
 
 _OPCODES = {op.code.encode("latin-1"): op for op in pickletools.opcodes}
@@ -35,17 +43,7 @@ _LENGTH_BYTES = {
     **dict.fromkeys(("BINSTRING", "BINUNICODE", "BINBYTES"), 4),
     **dict.fromkeys(("BINUNICODE8", "BINBYTES8", "BYTEARRAY8"), 8),
 }
-_LITERALS = {
-    "INT",
-    "BININT",
-    "BININT1",
-    "BININT2",
-    "LONG1",
-    "FLOAT",
-    "BINFLOAT",
-    "STRING",
-    "UNICODE",
-}
+_LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
@@ -56,12 +54,25 @@ class Record:
     name: str
     args: tuple[Any, ...] = ()
     state: Any = None
+    items: dict[Any, Any] | None = None  # of a subclass of dict
+
+
+@dataclass(frozen=True)
+class LongString:
+    """Where a string lies that was too long to read in passing."""
+
+    start: int
+    size: int
 
 
 def fields_of(value: object) -> dict[Any, Any]:
-    """A record's attributes or a dict's items; nothing, for any other value."""
-    fields = value.state if isinstance(value, Record) else value
-    return fields if isinstance(fields, dict) else {}
+    """A record's attributes and items, or a dict's items; nothing, for any other value."""
+    if not isinstance(value, Record):
+        return value if isinstance(value, dict) else {}
+    # A class with slots has a pair of dicts for its state.
+    parts = value.state if isinstance(value.state, tuple) else (value.state,)
+    found = [part for part in (*parts, value.items) if isinstance(part, dict)]
+    return found[0] if len(found) == 1 else {k: v for part in found for k, v in part.items()}
 
 
 def read_pickle(file: BinaryIO, path: Path, resolve: Callable[[Any], object] | None = None) -> Any:
@@ -95,8 +106,11 @@ class _Interpreter:
             if name in _LENGTH_BYTES:
                 stack.append(self._string(name))
                 continue
+            if name == "STRING":  # Python 2's, in quotation marks
+                stack.append(_text(codecs.escape_decode(file.readline().strip()[1:-1])[0]))
+                continue
             argument: Any = opcode.arg and opcode.arg.reader(file)
-            if name in _LITERALS:
+            if name in _LITERALS or name == "UNICODE":
                 stack.append(argument)
             elif name in ("LONG_BINPUT", "BINPUT", "PUT"):
                 memo[argument] = stack[-1]
@@ -138,12 +152,17 @@ class _Interpreter:
                 stack.append(_mapping(self._pop(None if name == "DICT" else 0)))
             case "SETITEM" | "SETITEMS":
                 mapping = _mapping(self._pop(2 if name == "SETITEM" else None))
-                if not isinstance(stack[-1], Record):
-                    stack[-1].update(mapping)
+                if isinstance(target := stack[-1], Record):
+                    target.items = target.items or {}
+                    target = target.items
+                target.update(mapping)
             case "GLOBAL" | "STACK_GLOBAL":
                 stack.append(self._named(*(argument.split(" ") if argument else self._pop(2))))
             case "INST":
                 stack.append(_call(self._named(*argument.split(" ")), tuple(self._pop())))
+            case "OBJ":
+                function, *args = self._pop()
+                stack.append(_call(function, tuple(args)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 stack.append(_call(*self._pop(3 if name == "NEWOBJ_EX" else 2)[:2]))
             case "BUILD":
@@ -164,36 +183,40 @@ class _Interpreter:
         del self.stack[start:]
         return values
 
-    def _string(self, opcode: str) -> str | bytes | Record:
+    def _string(self, opcode: str) -> str | bytes | LongString:
         size = int.from_bytes(self.file.read(_LENGTH_BYTES[opcode]), "little")
         if size > MAX_STRING_BYTES:
+            string = LongString(self.file.tell(), size)
             # A length past the end of any file is damage, which the next opcode shows.
             self.file.seek(min(size, 2**40), os.SEEK_CUR)
-            return Record("skipped")
+            return string
         data = self.file.read(size)
-        # Python 2's strings are bytes, and the corpora were UTF-8.
-        return data if "BYTE" in opcode else data.decode("utf-8", "replace")
+        if "UNICODE" in opcode:
+            return data.decode("utf-8", "surrogatepass")
+        return data if "BYTE" in opcode else _text(data)
 
     def _named(self, module: str, attribute: str) -> Record:
         if not isinstance(module, str) or not isinstance(attribute, str):
             raise TypeError
-        module = _PYTHON_2_MODULES.get(module, module)
-        package, name = module.partition(".")[0], f"{module}.{attribute}"
-        harmless = name in _DATA_NAMES or (package in _DATA_MODULES and "." not in attribute)
-        if package in sys.stdlib_module_names and not harmless:
-            shown = f"os.{attribute}" if module in ("posix", "nt") else name
+        name = f"{_OTHER_NAMES.get(module, module)}.{attribute}"
+        if _HOSTILE.fullmatch(name[:200]):
             raise InputError(
-                f"{self.path} is a pickle that names {shown[:80]!r}, which no checkpoint needs; "
+                f"{self.path} is a pickle that names {name[:80]!r}, which no checkpoint needs; "
                 "nothing was run, but don't trust this file: get it from its publisher"
             )
         return Record(name)
+
+
+def _text(data: bytes) -> str:
+    """Python 2's strings are bytes. Those that aren't UTF-8 must stay distinct."""
+    return data.decode("utf-8", "surrogateescape")
 
 
 def _call(function: Record, args: tuple[Any, ...]) -> object:
     if not isinstance(args, tuple):
         raise TypeError
     if function.name == "copyreg._reconstructor":
-        return Record(args[0].name)
+        return Record(args[0].name, items=args[2] if isinstance(args[2], dict) else None)
     if function.name not in _MAPPINGS:
         return Record(function.name, args)
     content = args[0] if args else None
@@ -203,8 +226,11 @@ def _call(function: Record, args: tuple[Any, ...]) -> object:
 
 
 def _mapping(keys_and_values: list[Any]) -> dict[Any, Any]:
-    keys = keys_and_values[::2]
-    # Hashing nested tuples can take exponential time, or overflow the C stack.
-    if any(type(key) is tuple and tuple in map(type, key) for key in keys):
-        raise TypeError
+    keys = [key if _is_flat(key) else Record("key", (key,)) for key in keys_and_values[::2]]
     return dict(zip(keys, keys_and_values[1::2], strict=True))
+
+
+def _is_flat(key: object) -> bool:
+    """Sets are read as lists, which have no hash; that of nested tuples can take forever."""
+    parts = key if type(key) is tuple else (key,)
+    return not any(isinstance(part, tuple | list | dict) for part in parts)

@@ -1,5 +1,6 @@
 """What a file is, from its first bytes; and a name for the usual accidents."""
 
+import json
 import re
 from pathlib import Path
 from typing import Literal
@@ -40,8 +41,7 @@ def sniff(path: Path) -> Format:
         return "torch-legacy" if _TORCH_MAGIC in head[:32] else "pickle"
     if _ARCHIVE.match(head):
         raise InputError(f"{path} is a compressed file or a tar archive; unpack it first")
-    # Enough of a decoding to recognise ASCII in UTF-8, UTF-16 or UTF-32.
-    text = head.replace(b"\0", b"").decode("ascii", "ignore").lstrip()
+    text = head.decode(json.detect_encoding(head), "ignore").lstrip()
     if _LFS_POINTER.match(text):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself; run: git lfs pull")
     if _WEB_PAGE.match(text):

@@ -6,19 +6,16 @@ in PREFIX.data-* the values lie.
 
 import io
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 from torch import Tensor
 
 from txl_export import limits, optional
+from txl_export.checkpoints.formats.protos import Message, number, parse
 from txl_export.checkpoints.formats.sniff import sniff
 from txl_export.checkpoints.formats.stored import StoredTensor, damaged, read_bytes, truncated
 from txl_export.errors import InputError
@@ -34,8 +31,6 @@ _N_SHARDS, _BIG_ENDIAN = 1, 2
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC, _SLICES = range(1, 8)
 _DIMENSION, _DIMENSION_SIZE = 2, 1
 
-_Message = defaultdict[int, list[Any]]
-
 
 def read_tensor_bundle(index: Path) -> dict[str, StoredTensor]:
     if index.stat().st_size > limits.MAX_TENSORFLOW_INDEX_BYTES:
@@ -47,11 +42,11 @@ def read_tensor_bundle(index: Path) -> dict[str, StoredTensor]:
     if len(table) < _FOOTER_BYTES or not table.endswith(_MAGIC):
         raise truncated(index)
     try:
-        entries = {key.decode(): _message(value) for key, value in _table_entries(table)}
+        entries = {key.decode(): parse(value) for key, value in _table_entries(table)}
         header = entries.pop("")
-        if _number(header, _BIG_ENDIAN):
+        if number(header, _BIG_ENDIAN):
             raise InputError(f"{index} is big-endian; save it on a little-endian machine")
-        n_shards = _number(header, _N_SHARDS)
+        n_shards = number(header, _N_SHARDS)
         return {name: _stored(index, n_shards, name, entry) for name, entry in entries.items()}
     except InputError:
         raise
@@ -59,19 +54,19 @@ def read_tensor_bundle(index: Path) -> dict[str, StoredTensor]:
         raise damaged(index, "its table of variables is malformed") from error
 
 
-def _stored(index: Path, n_shards: int, name: str, entry: _Message) -> StoredTensor:
+def _stored(index: Path, n_shards: int, name: str, entry: Message) -> StoredTensor:
     if entry[_SLICES]:
         raise InputError(f"{index} stores {name!r} in partitions; save it without a partitioner")
-    dimensions = [d for shape in entry[_SHAPE] for d in _message(shape)[_DIMENSION]]
-    shape = tuple(_number(_message(dimension), _DIMENSION_SIZE) for dimension in dimensions)
-    path = index.with_suffix(f".data-{_number(entry, _SHARD):05d}-of-{n_shards:05d}")
-    offset, size, crc = (_number(entry, field) for field in (_OFFSET, _SIZE, _CRC))
+    dimensions = [d for shape in entry[_SHAPE] for d in parse(shape)[_DIMENSION]]
+    shape = tuple(number(parse(dimension), _DIMENSION_SIZE) for dimension in dimensions)
+    path = index.with_suffix(f".data-{number(entry, _SHARD):05d}-of-{n_shards:05d}")
+    offset, size, crc = (number(entry, field) for field in (_OFFSET, _SIZE, _CRC))
     if not path.is_file():
         raise InputError(f"{path} is missing; put it beside {index.name}")
     if offset + size > path.stat().st_size:
         sniff(path)
         raise truncated(path)
-    dtype = _DTYPES.get(_number(entry, _DTYPE))
+    dtype = _DTYPES.get(number(entry, _DTYPE))
     read = partial(_read, path, name, dtype, shape, offset, size, crc)
     return StoredTensor(shape, (path, name), read)
 
@@ -85,7 +80,9 @@ def _read(
     size: int,
     crc: int,
 ) -> Tensor:
-    if dtype is None or size != math.prod(shape) * dtype.itemsize:
+    if dtype is None:
+        raise InputError(f"{path}: tensor {name!r} doesn't hold floats; give unquantised weights")
+    if size != math.prod(shape) * dtype.itemsize:
         raise damaged(path, f"{name!r} doesn't hold floats of its stated shape")
     data = read_bytes(path, offset, size)
     if _checksum(data.numpy().data) != crc:
@@ -143,18 +140,3 @@ def _varint(stream: io.BytesIO) -> int:
         if byte < 0x80:
             return value
     raise ValueError("varint too long")
-
-
-def _message(data: bytes) -> _Message:
-    """A protocol buffer's values by field number, which needs no schema."""
-    message: _Message = defaultdict(list)
-    for field in UnknownFieldSet(Empty.FromString(data)):
-        message[field.field_number].append(field.data)
-    return message
-
-
-def _number(message: _Message, field: int) -> int:
-    value = (message[field] or [0])[-1]
-    if not isinstance(value, int):
-        raise TypeError(field)
-    return value

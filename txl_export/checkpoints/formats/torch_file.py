@@ -9,10 +9,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from txl_export.checkpoints.formats.pickles import Record, fields_of, read_pickle
+from txl_export.checkpoints.formats.arrays import PickledArray, pickled_array
+from txl_export.checkpoints.formats.pickles import LongString, Record, fields_of, read_pickle
 from txl_export.checkpoints.formats.sniff import sniff
 from txl_export.checkpoints.formats.stored import (
     StoredTensor,
@@ -38,7 +40,8 @@ _DTYPES = {
     "ShortStorage": torch.int16,
     "UntypedStorage": torch.uint8,
 }
-_TENSORS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
+_TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
+_SUBCLASSES = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
 _PARAMETERS = (
     "torch._utils._rebuild_parameter",
     "torch._utils._rebuild_parameter_with_state",
@@ -85,8 +88,13 @@ class TorchFile:
 
     def tensor(self, value: object) -> StoredTensor | None:
         """The tensor that a value within `root` stands for, if it is one."""
+        if array := pickled_array(value):
+            return StoredTensor(array.shape, value, partial(self._read_array, array))
         if isinstance(value, Record) and value.name in _PARAMETERS and value.args:
             value = value.args[0]
+        match value:
+            case Record(name, (Record(rebuild), _, tuple(args), *_)) if name in _SUBCLASSES:
+                value = Record(rebuild, args)
         if not isinstance(value, Record) or value.name not in _TENSORS:
             return None
         match value.args:
@@ -95,6 +103,8 @@ class TorchFile:
             ) == len(strides) <= _MAX_DIMENSIONS and all(map(is_count, (first, *shape, *strides))):
                 span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
                 span *= 0 not in shape
+            case (Record(), *_):  # quantised, or in some other storage that no weights have
+                return None
             case _:
                 raise damaged(self.path, "a tensor's description is malformed")
         whole = self._extents.get(storage.key)
@@ -109,6 +119,16 @@ class TorchFile:
         self, extent: _Extent, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> Tensor:
         return self._read(extent).view(dtype).as_strided(shape, strides)
+
+    def _read_array(self, array: PickledArray) -> Tensor:
+        data = array.data
+        if isinstance(data, LongString):
+            start = data.start + (self._members["data.pkl"].start if self._members else 0)
+            data = read_bytes(self.path, start, data.size).numpy().tobytes()
+        values = array.values(data)
+        if values is None:
+            raise damaged(self.path, "an array doesn't hold values of its stated shape")
+        return torch.from_numpy(np.array(values, values.dtype.newbyteorder("=")))
 
     def _read(self, extent: _Extent) -> Tensor:
         data = read_bytes(self.path, extent.start, extent.size)
@@ -125,7 +145,9 @@ class TorchFile:
                 length
             ) and not any(view):
                 dtype = _DTYPES.get(name.rpartition(".")[2])
-                if dtype is None:
+                if dtype is None and self._members is not None:
+                    return Record(name)
+                if dtype is None:  # its size is unknown, and so is the place of all after it
                     raise InputError(
                         f"{self.path} holds {name[:60]!r} tensors; save it with plain float weights"
                     )

@@ -1,0 +1,165 @@
+"""Any tokenizer that Hugging Face's `tokenizers` library runs, from its tokenizer.json."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from txl_export import limits, optional
+from txl_export.errors import InputError
+from txl_export.text.blocks import Blocks
+from txl_export.text.symbols import checked_id
+from txl_export.text.tokenizer import Decoder, Encoder, HeldText, Ids, Tokenizer
+from txl_export.text.unicode import TextReader
+
+MAX_BLOCK = 16_384  # characters; no token reaches from a word into the whitespace after it
+
+_MAX_UNFINISHED = 8  # tokens that a decoder holds while it waits for the rest of a character
+
+
+def compiled(definition: Mapping[str, Any]) -> Any:
+    """The library's tokenizer. Its JSON form is read by every release."""
+    tokenizers = optional.require("tokenizers", "this vocabulary")
+    try:
+        engine = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        return engine.compile() if hasattr(engine, "compile") else engine  # since release 1.0
+    except Exception as error:  # it raises nothing narrower
+        reason = re.sub(r"\s+", " ", str(error))[:160]
+        raise InputError(
+            f"the tokenizers library can't run this vocabulary ({reason}); restore its files"
+        ) from error
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """`definition` is a tokenizer.json. Of the model's `size` ids, some may stand for nothing."""
+
+    kind = "tokenizers"
+
+    def __init__(self, definition: Mapping[str, Any], size: int) -> None:
+        if not isinstance(definition, Mapping) or not isinstance(definition.get("model"), Mapping):
+            raise InputError("the tokenizer's definition has no model; restore the file")
+        # A stream reads all of its text, and always as the same ids.
+        model = dict(definition["model"])
+        if model.get("dropout"):
+            model["dropout"] = None
+        self.definition = {**definition, "model": model, "truncation": None, "padding": None}
+        self._size = limits.check_range("the vocabulary's size", size, 1, limits.MAX_VOCAB)
+
+    @property
+    def vocab_size(self) -> int:
+        return self._size
+
+    @cached_property
+    def engine(self) -> Any:
+        return compiled(self.definition)
+
+    @cached_property
+    def unknown(self) -> int | None:
+        model = self.definition["model"]
+        return self.id_of(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    def id_of(self, token: str) -> int | None:
+        return self.engine.token_to_id(token)
+
+    def token_of(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return self.engine.id_to_token(checked_id(token, self._size)) or ""
+
+    def encode_with_specials(self, text: str, pair: str | None = None) -> tuple[Ids, Ids]:
+        """A classifier's input, with the tokens that its template adds: the ids and their types."""
+        texts = [TextReader().feed(part, final=True) for part in (text, pair) if part is not None]
+        (found,) = self.engine.encode_batch([texts[0] if pair is None else tuple(texts)])
+        return np.array(found.ids, np.int64), np.array(found.type_ids, np.int64)
+
+    def encoder(self, *, raw: bool | None = None) -> Encoder:
+        return _Encoder(self)
+
+    def decoder(self) -> Decoder:
+        return _Decoder(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind, "size": self._size, "definition": self.definition}
+
+
+class _Encoder(Encoder):
+    """Adds no tokens of its own, and leaves out a document's final line break."""
+
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._reader = TextReader()
+        self._blocks = Blocks(MAX_BLOCK, r"(?<=\S) ", r"(?<=\w)[^\w']", r"\s")
+        self._continues = False
+
+    def feed(self, piece: str | bytes) -> Ids:
+        return self._encode(self._blocks.feed(self._reader.feed(piece)))
+
+    def finish(self, *, end_line: bool = True) -> Ids:
+        blocks = self._blocks.feed(self._reader.feed(b"", final=True))
+        last = self._blocks.flush()
+        return self._encode([*blocks, last.removesuffix("\n") if end_line else last])
+
+    def held(self) -> HeldText:
+        return HeldText(self._blocks.held + self._reader.held, self._continues)
+
+    def resume(self, held: HeldText) -> None:
+        self._continues = held.continues
+        super().resume(held)
+
+    def _encode(self, blocks: list[str]) -> Ids:
+        found: list[int] = []
+        for block in filter(None, blocks):
+            ids = self._after_text(block) if self._continues else self._ids(block)
+            if (unknown := self._tokenizer.unknown) is not None and unknown in ids:
+                literal = block.count(self._tokenizer.token_of(unknown))
+                self.unknown += max(0, ids.count(unknown) - literal)
+            self.characters += len(block)
+            self._continues = True
+            found += ids
+        return np.array(found, np.int64)
+
+    def _after_text(self, block: str) -> list[int]:
+        """Many tokenizers mark or strip the start of a text, so a word stands in for what came before."""
+        if not block[0].isalnum():
+            before, ids = self._ids("a"), self._ids(f"a{block}")
+            if ids[: len(before)] == before:
+                return ids[len(before) :]
+        return self._ids(block)
+
+    def _ids(self, text: str) -> list[int]:
+        engine = self._tokenizer.engine
+        try:
+            return list(engine.encode(text, add_special_tokens=False).ids)
+        except Exception as error:  # it raises nothing narrower
+            raise InputError(
+                f"this model's tokenizer can't encode the text ({error!s:.120}); "
+                "remove what its vocabulary lacks"
+            ) from error
+
+
+class _Decoder(Decoder):
+    """A token's text depends on the one before it, so each is decoded after that one."""
+
+    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._given: list[int] = []
+        self._held: list[int] = []
+
+    def feed(self, token: int) -> str:
+        if not self._tokenizer.token_of(token):
+            return ""
+        self._held.append(token)
+        if self._text(self._held).endswith("\ufffd") and len(self._held) < _MAX_UNFINISHED:
+            return ""
+        return self.finish()
+
+    def finish(self) -> str:
+        before, whole = self._text(self._given), self._text(self._given + self._held)
+        text = whole[len(before) :] if whole.startswith(before) else self._text(self._held)
+        self._given, self._held = self._held, []
+        return text
+
+    def _text(self, ids: list[int]) -> str:
+        return self._tokenizer.engine.decode(ids, skip_special_tokens=False) if ids else ""
