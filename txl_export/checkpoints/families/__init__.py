@@ -13,6 +13,8 @@ from txl_export.checkpoints.families import (
     nvidia,
     remi,
     remi_xl,
+    rllib,
+    xlnet,
 )
 from txl_export.checkpoints.settings import Options
 
@@ -28,6 +30,8 @@ class Family(Protocol):
 # The first that recognises a file loads it. The authors' names are the others' ancestors.
 FAMILIES: tuple[Family, ...] = (
     native,
+    xlnet,
+    rllib,
     remi,
     authors_tensorflow,
     huggingface,
