@@ -79,7 +79,7 @@ def test_a_tensor_too_large_for_tensorrt_gives_the_batch_that_fits():
 @pytest.fixture
 def machine(monkeypatch):
     def describe(gpu_sm, *modules):
-        gpu = gpu_sm and SimpleNamespace(name="A GPU", sm=gpu_sm)
+        gpu = gpu_sm and SimpleNamespace(name="A GPU", sm=gpu_sm, cuda_version="13.0")
         monkeypatch.setattr(target, "find_gpu", lambda: gpu)
         monkeypatch.setattr(target, "installed_libraries", lambda: modules)
         monkeypatch.setattr(target, "installed", lambda module: module in modules)
@@ -101,12 +101,32 @@ def test_tensorrt_builds_for_this_gpu_and_rtx_for_any_other(machine, gpu_sm, lib
     assert choose_target(None, sm) == chosen
 
 
-@pytest.mark.parametrize(("gpu_sm", "package"), [(86, "tensorrt"), (None, "tensorrt-rtx")])
+@pytest.mark.parametrize(("gpu_sm", "package"), [(86, "'tensorrt<11'"), (None, "tensorrt-rtx")])
 def test_a_missing_builder_names_the_packages(machine, gpu_sm, package):
     machine(gpu_sm)
     assert not target.builder_installed()
-    with pytest.raises(UnavailableError, match=f"run: pip install {package} polygraphy"):
+    with pytest.raises(UnavailableError, match=f"run: pip install {package}$"):
         choose_target(None, None)
+
+
+@pytest.mark.parametrize("sm", [87, 90, 100])
+def test_a_chip_that_rtx_lacks_is_left_to_tensorrt(machine, sm):
+    machine(sm, "polygraphy", "tensorrt_rtx")
+    with pytest.raises(UnavailableError, match="needs TensorRT; run"):
+        choose_target(None, None)
+    with pytest.raises(InputError, match="give --library tensorrt"):
+        choose_target("rtx", None)
+    machine(None, "polygraphy", "tensorrt_rtx")
+    for asked in (sm, None), (None, sm):
+        with pytest.raises(InputError, match=f"doesn't build for SM {sm}.*on that GPU"):
+            choose_target(None, *asked)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
+def test_rtx_has_only_fp16_on_turing(precision):
+    contract = Contract(tiny_config(), 8, precision=precision)
+    with pytest.raises(InputError, match="export with --precision fp16"):
+        choose_attentions("auto", contract, Target("tensorrt_rtx", 75, None), False)
 
 
 def test_without_triton_auto_is_native_and_plugin_is_refused(machine):

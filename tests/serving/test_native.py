@@ -71,6 +71,7 @@ def assert_describes(config, graph):
         {"memory": "hidden"},
         {"precision": "fp16"},
         {"input_kind": "embeddings", "output_kind": "hidden"},
+        {"token_types": True, "output_kind": "hidden"},
     ],
     ids=str,
 )
@@ -88,6 +89,19 @@ def test_options_reach_the_config():
     assert config.sequence_batching.max_sequence_idle_microseconds == 9_000_000
     assert config.parameters["intra_op_thread_count"].string_value == "2"
     assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
+    (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.name, dict(cuda.parameters)) == ("cuda", {"use_tf32": "0"})
+
+
+def test_the_servers_gpu_pool_is_made_to_hold_every_state():
+    bundle = tiny_bundle()[0]
+    on_cpu, on_gpu = (
+        package_repository(bundle, scratch_folder(), form="native", gpu=gpu, max_streams=10**5)
+        for gpu in (False, True)
+    )
+    assert "--cuda" not in on_cpu["serve_command"]
+    size = on_gpu["serve_command"].partition("--cuda-memory-pool-byte-size=0:")[2]
+    assert 2 < int(size) / (10**5 * bundle.contract.state_bytes) < 2.1
 
 
 def test_a_host_that_knows_only_the_config_gets_the_right_losses():
@@ -154,7 +168,8 @@ def test_the_python_form_carries_the_engine(engine):
     ("changes", "options", "message"),
     [
         ({"library": "tensorrt_rtx"}, {}, "TensorRT-RTX engine"),
-        ({"needs_python": True}, {}, "Python plugin"),
+        ({"attention": "plugin", "needs_python": True}, {}, "--attention native"),
+        ({"attention": "plugin", "library": "tensorrt"}, {}, "memories in place"),
         ({"graph_id": "other"}, {}, "another bundle"),
         ({"library": "tensorrt"}, {"max_batch": 9}, "from 1 to 8"),
         ({"library": "tensorrt"}, {"threads": 2}, "drop --threads"),

@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tests.bundles import tiny_bundle
+from txl_export import load
 from txl_export.bundle.integrity import describe_file
 from txl_export.cli import cli
 from txl_export.serving.configs import Batching, python_config
@@ -47,12 +48,36 @@ def whole_model(repository):
     return manifest["name"]
 
 
-@pytest.mark.parametrize(("form", "width"), [("python", 4), ("native", 2)])
-def test_it_reports_the_memory_that_a_stream_takes(tmp_path, form, width):
+@pytest.mark.parametrize("form", ["python", "native"])
+def test_it_reports_the_memory_that_a_stream_takes(tmp_path, form):
     result = package(tmp_path / "out", "--form", form, "--json", precision="fp16")
-    layers, slots, d_model = 2, tiny_bundle(precision="fp16")[0].contract.capacity, 32
-    assert json.loads(result.stdout)["state_bytes"] == 8 + layers * 2 * slots * d_model * width
+    bundle = tiny_bundle(precision="fp16")[0]
+    layers, d_model = 2, 32
+    expected = {
+        "python": load(bundle).backend.pool.state_bytes,
+        "native": 8 + layers * 2 * bundle.contract.capacity * d_model * 2,
+    }
+    assert json.loads(result.stdout)["state_bytes"] == expected[form]
     assert whole_model(tmp_path / "out") == "txl"
+
+
+def test_the_python_form_runs_on_the_library_that_it_carries(tmp_path):
+    package(tmp_path)
+    config = text_format.Parse((tmp_path / "txl" / "config.pbtxt").read_text(), ModelConfig())
+    program = (
+        "import sys, txl_export; from txl_export.kernels.cpu.binding import library_path; "
+        "print(txl_export.load('bundle', sys.argv[1] or None).backend.name, library_path())"
+    )
+    command = [sys.executable, "-c", program, config.parameters["backend"].string_value]
+    printed = subprocess.check_output(command, cwd=tmp_path / "txl" / "1", text=True)
+    assert printed.startswith(f"fused {tmp_path}")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_a_precision_that_the_gpu_provider_would_refuse_is_refused_now(tmp_path, precision):
+    result = package(tmp_path / "out", "--gpu", precision=precision)
+    assert (result.exit_code, list(tmp_path.iterdir())) == (2, [])
+    assert "export in fp16" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ def doctor(as_json: bool) -> None:
     print_fields(
         "What works",
         {
-            c.name: "yes" if c.works else f"no: {c.problem}; {c.remedy}"
+            c.name: ", ".join(filter(None, ["yes", c.detail]))
+            if c.works
+            else f"no: {c.problem}; {c.remedy}"
             for c in diagnosis.capabilities
         },
     )

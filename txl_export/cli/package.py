@@ -1,6 +1,5 @@
 """txl-export package"""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +59,6 @@ def package(bundle: Path, output: Path, as_json: bool, **choices: Any) -> None:
     fields = {
         "model": f"{facts['name']}, in the {facts['form']} form",
         "streams": f"at most {facts['max_streams']:,}, which take {size(facts['max_streams'] * facts['state_bytes'])}",
-        "serve": f"tritonserver --model-repository={shlex.quote(str(output.resolve()))}",
+        "serve": facts["serve_command"],
     }
     print_fields(f"Packaged {output}", fields)

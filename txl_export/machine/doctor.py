@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 import shutil
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from txl_export.errors import TxlError, UnavailableError
-from txl_export.machine.child import ChildDied, run_in_child
-from txl_export.machine.onnx_runtime import load_onnxruntime
-from txl_export.optional import PackageError, installed, require
-from txl_export.plugin.cuda import Gpu, require_gpu
-from txl_export.plugin.geometry import OLDEST_SM
-from txl_export.plugin.library import PACKAGES, RTX, TENSORRT, installed_libraries, load_library
+from txl_export.errors import UnavailableError
+from txl_export.kernels.cpu.binding import instruction_sets
+from txl_export.kernels.geometry import OLDEST_SM
+from txl_export.machine import builders, probes
+from txl_export.machine.cuda import Gpu, require_gpu
+from txl_export.machine.probes import Check, Gap, probe
+from txl_export.machine.tensorrt import TENSORRT, TITLES, installed_libraries
+from txl_export.optional import PackageError, installed
 from txl_export.version import VERSION
 
 _LISTED = (
     "numpy", "torch", "onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu",
     "tensorrt", "tensorrt-rtx", "polygraphy", "triton", "cuda-bindings",
 )  # fmt: skip
-_PROBE_SECONDS = 120
-_RELU = bytes.fromhex(  # a graph with one node
-    "08083a350a0e0a0178120179220452656c753a001201675a0f0a0178120a0a08080112"
-    "040a020801620f0a0179120a0a08080112040a02080142040a001012"
-)
-
-
-@dataclass(frozen=True)
-class Gap:
-    problem: str
-    remedy: str
+_COMPILE_FUSED = "pip install ziglang && python -m txl_export.kernels.cpu.compiler"
 
 
 @dataclass(frozen=True)
@@ -42,6 +33,7 @@ class Capability:
     works: bool
     problem: str | None = None
     remedy: str | None = None
+    detail: str | None = None  # of one that works, such as its instruction set
 
 
 @dataclass(frozen=True)
@@ -55,14 +47,11 @@ class Diagnosis:
         return asdict(self)
 
 
-Check = Callable[[], Gap | None]
-
-
 def diagnose() -> Diagnosis:
     packages = {name: _version(name) for name in _LISTED}
     gpu, no_gpu, no_driver = _find_gpu()
-    present = installed_libraries()
-    library = TENSORRT if gpu and (TENSORRT in present or RTX not in present) else RTX
+    sm, cuda_12 = gpu.sm if gpu else None, builders.has_cuda_12(gpu)
+    library = builders.builder_for(sm, gpu is not None, installed_libraries())
 
     def has_gpu() -> Gap | None:
         return no_gpu
@@ -82,57 +71,80 @@ def diagnose() -> Diagnosis:
             return None
         return Gap(f"{gpu.name} is older than Ampere", "txl-export build --attention native")
 
-    engines = [_modules(PACKAGES[library], library), _loads(library)]
+    install = builders.install_command(library, gpu)
+    engines = [_modules(install, library), probe(install, builders.try_builder, library, bool(gpu))]
     builder = [
         *engines,
-        _modules("polygraphy", "polygraphy"),
-        _modules("onnx onnx-ir", "onnx_ir"),
+        _modules("pip install polygraphy", "polygraphy"),
+        _modules("pip install onnx onnx-ir", "onnx_ir"),
     ]
-    on_cpu = [_modules("onnxruntime", "onnxruntime"), one_runtime]
-    on_cuda = [has_driver, *on_cpu, _provider("CUDA", "pip install 'onnxruntime-gpu[cuda,cudnn]'")]
-    torch_cuda = _probe("pip install --force-reinstall torch", _torch_sees_gpu)
+    triton = _modules("pip install triton", "triton")
+    torch = _modules("pip install torch", "torch")
+    torch_cuda = [has_driver, torch, probe(_torch_remedy(cuda_12), probes.torch_sees_gpu)]
+    on_cpu = [_modules("pip install onnxruntime", "onnxruntime"), one_runtime]
+    on_cuda = [has_driver, *on_cpu, _provider("CUDA", _cuda_provider_remedy(cuda_12))]
     checks: dict[str, list[Check]] = {
-        "export": [
-            _modules("torch onnx onnx-ir onnxscript", "torch", "onnx", "onnx_ir", "onnxscript"),
-            *on_cpu,
-        ],
+        "export": [_modules("pip install torch onnx onnx-ir", "torch", "onnx", "onnx_ir"), *on_cpu],
+        "backend fused": [probe(_COMPILE_FUSED, probes.fused_library)],
         "backend onnxruntime": [
             *on_cpu,
             _provider("CPU", "pip install --force-reinstall onnxruntime"),
         ],
-        "backend eager": [_modules("torch", "torch")],
+        "backend eager": [torch],
         "build, native attention": builder,
-        "build, plugin attention": [*builder, _modules("triton", "triton"), recent_gpu],
+        "build, plugin attention": [*builder, triton, recent_gpu],
         "backend tensorrt": [has_gpu, *engines],
+        "backend fused-cuda": [*torch_cuda, triton, recent_gpu],
         "backend onnxruntime-cuda": on_cuda,
         "backend onnxruntime-tensorrt": [
             *on_cuda,
-            _provider("Tensorrt", "pip install 'tensorrt<11'"),
+            _provider("Tensorrt", builders.install_command(TENSORRT, gpu)),
         ],
-        "backend eager-cuda": [has_driver, _modules("torch", "torch"), torch_cuda],
+        "backend eager-cuda": torch_cuda,
     }
+    gaps = _first_gaps(checks)
+    details = {"build, native attention": _builder_detail(library, sm)}
+    if gaps["backend fused"] is None:
+        details["backend fused"] = f"on {instruction_sets()[0]}"
+    capabilities = [
+        Capability(name, False, **asdict(gap))
+        if gap
+        else Capability(name, True, detail=details.get(name))
+        for name, gap in gaps.items()
+    ]
     system = {
         "txl-export": VERSION,
         "python": platform.python_version(),
         "platform": platform.platform(),
     }
     described = {"name": gpu.name, "sm": gpu.sm, "driver_cuda": gpu.cuda_version} if gpu else None
-    return Diagnosis(system, described, packages, _run(checks))
+    return Diagnosis(system, described, packages, capabilities)
 
 
-def _run(checks: dict[str, list[Check]]) -> list[Capability]:
+def _first_gaps(checks: dict[str, list[Check]]) -> dict[str, Gap | None]:
     """A capability's first gap is the one to mend. A check that several share runs once."""
-    found: dict[Check, Gap | None] = {}
-    capabilities = []
-    for name, steps in checks.items():
-        gap = None
-        for step in steps:
-            if step not in found:
-                found[step] = step()
-            if gap := found[step]:
-                break
-        capabilities.append(Capability(name, gap is None, **(asdict(gap) if gap else {})))
-    return capabilities
+    outcome = functools.cache(lambda check: check())
+    return {name: next(filter(None, map(outcome, steps)), None) for name, steps in checks.items()}
+
+
+def _builder_detail(library: str, sm: int | None) -> str:
+    chips = sm or ", ".join(map(str, builders.RTX_CHIPS))
+    precisions = f", in {', '.join(builders.precisions_of(library, sm))}" if sm else ""
+    return f"{TITLES[library]} for SM {chips}{precisions}"
+
+
+def _cuda_provider_remedy(cuda_12: bool) -> str:
+    if builders.is_jetson():
+        return "PyPI has no onnxruntime-gpu for Jetson, so build an engine"
+    return f"pip install 'onnxruntime-gpu[cuda,cudnn]{'<1.27' * cuda_12}'"
+
+
+def _torch_remedy(cuda_12: bool) -> str:
+    if builders.is_jetson():
+        return "install NVIDIA's PyTorch for this JetPack"
+    return (
+        "install PyTorch's build for CUDA 12" if cuda_12 else "pip install --force-reinstall torch"
+    )
 
 
 def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:
@@ -140,7 +152,7 @@ def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:
     try:
         return require_gpu(), None, None
     except UnavailableError as error:
-        if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
+        if not shutil.which("nvidia-smi") and not builders.is_jetson():
             gap = Gap("no NVIDIA driver was found", "use a machine with an NVIDIA GPU")
         elif isinstance(error, PackageError):
             return None, Gap(error.problem, error.command), None
@@ -150,57 +162,19 @@ def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:
 
 
 def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    for name in (package, f"{package}-cu12", f"{package}-cu13"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
 
 
-def _modules(package: str, *modules: str) -> Check:
+def _modules(remedy: str, *modules: str) -> Check:
     def check() -> Gap | None:
         absent = [module for module in modules if not installed(module)]
-        return Gap(f"{absent[0]} is not installed", f"pip install {package}") if absent else None
+        return Gap(f"{absent[0]} is not installed", remedy) if absent else None
 
     return check
-
-
-def _loads(library: str) -> Check:
-    remedy = f"pip install -U --force-reinstall {PACKAGES[library]}"
-    return _probe(remedy, _load_library, library)
 
 
 def _provider(prefix: str, remedy: str) -> Check:
-    return _probe(remedy, _open_provider, f"{prefix}ExecutionProvider")
-
-
-def _probe(remedy: str, trial: Callable[..., str | None], *arguments: Any) -> Check:
-    """`trial` returns the problem. It gets a process, because a broken library can abort or hang."""
-
-    def check() -> Gap | None:
-        try:
-            problem = run_in_child(trial, *arguments, seconds=_PROBE_SECONDS)
-        except PackageError as error:
-            return Gap(error.problem, error.command)
-        except ChildDied as died:
-            problem = f"it {died}"
-        except (TxlError, OSError) as error:
-            problem = str(error)
-        return Gap(problem[:300], remedy) if problem else None
-
-    return check
-
-
-def _load_library(library: str) -> None:
-    load_library(library)
-
-
-def _open_provider(provider: str) -> str | None:
-    """ONNX Runtime lists providers whose libraries are absent, so only a session tells."""
-    onnxruntime = load_onnxruntime(gpu=provider != "CPUExecutionProvider")
-    session = onnxruntime.InferenceSession(_RELU, providers=[provider], enable_fallback=False)
-    return None if session.get_providers()[0] == provider else "its libraries didn't load"
-
-
-def _torch_sees_gpu() -> str | None:
-    works = require("torch", "this backend").cuda.is_available()
-    return None if works else "this PyTorch has no working CUDA"
+    return probe(remedy, probes.open_provider, f"{prefix}ExecutionProvider")

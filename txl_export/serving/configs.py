@@ -19,6 +19,14 @@ _QUEUE_MICROSECONDS = 200
 # The server parks a stream that finds no slot, without a word, and a refused stream keeps its slot
 # until it ends or idles. With slots to spare, a stream over the cap gets the model's error instead.
 _SPARE_SLOTS = 16_384
+_WITHOUT_TF32 = {  # fp32 means fp32
+    "execution_accelerators": {
+        "gpu_execution_accelerator": {
+            "name": "cuda",
+            "parameters": {"key": "use_tf32", "value": "0"},
+        }
+    }
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ def onnx_config(name: str, contract: Contract, batching: Batching, gpu: bool, th
             "backend": "onnxruntime",
             **_stateful(contract.inputs, contract.outputs, batching),
             "instance_group": {"count": 1, "kind": _Enum("KIND_GPU" if gpu else "KIND_CPU")},
+            "optimization": [_WITHOUT_TF32] if gpu else [],
             "parameters": _parameters({"intra_op_thread_count": threads} if threads else {}),
         }
     )

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
 import txl_export
 from txl_export import limits
+from txl_export.backends.registry import default_backend, open_backend
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.engine import MANIFEST as ENGINE_MANIFEST
 from txl_export.bundle.engine import Engine
 from txl_export.bundle.integrity import describe_file
 from txl_export.bundle.manifest import holds_only, write_sealed
 from txl_export.errors import InputError
+from txl_export.kernels.cpu.binding import LIBRARY, library_path
+from txl_export.machine.onnx_runtime import GPU_PRECISIONS
 from txl_export.serving.configs import Batching, engine_config, onnx_config, python_config
 from txl_export.storage.atomic import new_folder
 
 _MANIFEST, _FORMAT, _FORMAT_VERSION = "txl-export.json", "txl-export repository", 1
 _MAX_STREAMS, _MAX_IDLE_SECONDS = 1_000_000, 365 * 86_400
+_SERVER_POOL_BYTES = 64 * 2**20  # its default, which stays free for its other uses
 _ENTRY_POINT = """\
 import sys
 from pathlib import Path
@@ -53,7 +58,7 @@ def package_repository(
     built = Engine(Path(engine)) if engine else None
     if built:
         built.check_matches(bundle)
-    _check_form(bundle, built, form)
+    _check_form(bundle, built, form, gpu)
     if streaming and form != "python":
         raise InputError("only the Python form generates text; drop --streaming")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
@@ -68,11 +73,14 @@ def package_repository(
     )
     if limits.check_range("threads", threads, 0, limits.MAX_THREADS) and built:
         raise InputError("an engine runs on a GPU, so threads mean nothing to it; drop --threads")
+    # An empty name leaves the choice to the server, which may not be this kind of machine.
+    backend = "tensorrt" if built else "onnxruntime-cuda" if gpu else ""
+    state_bytes = _stream_bytes(bundle, fused=form == "python" and not backend)
     facts = {
         "form": form,
         "name": name,
         **asdict(batching),
-        "state_bytes": _stream_bytes(bundle, form),
+        "state_bytes": state_bytes,
     }
 
     # The Python form copies its inputs whole, so it may be packaged again from its own copies.
@@ -82,7 +90,6 @@ def package_repository(
         version.mkdir(parents=True)
         if form == "python":
             _copy_for_python(bundle, built, version)
-            backend = "tensorrt" if built else "onnxruntime-cuda" if gpu else "onnxruntime"
             config = python_config(name, backend, threads, batching, streaming)
         elif built:
             shutil.copyfile(built.file, version / "model.plan")
@@ -98,20 +105,28 @@ def package_repository(
             if p.is_file()
         }
         write_sealed(draft / _MANIFEST, _FORMAT, _FORMAT_VERSION, facts | {"files": listed})
-    return {"path": str(output), **facts}
+    command = ["tritonserver", f"--model-repository={Path(output).resolve()}"]
+    if form == "native" and (gpu or built):
+        command.append(f"--cuda-memory-pool-byte-size=0:{_pool_bytes(state_bytes, batching)}")
+    return {"path": str(output), **facts, "serve_command": shlex.join(command)}
 
 
 def _is_repository(folder: Path) -> bool:
     return holds_only(folder, _MANIFEST, _FORMAT)
 
 
-def _stream_bytes(bundle: Bundle, form: str) -> int:
-    """Between its batches, the Python form keeps a stream's memory in fp32."""
-    contract = bundle.contract
-    return (replace(contract, precision="fp32") if form == "python" else contract).state_bytes
+def _stream_bytes(bundle: Bundle, *, fused: bool) -> int:
+    if fused and default_backend(bundle) == "fused":
+        return open_backend(bundle, threads=1).pool.state_bytes
+    return bundle.contract.state_bytes
 
 
-def _check_form(bundle: Bundle, engine: Engine | None, form: str) -> None:
+def _pool_bytes(state_bytes: int, batching: Batching) -> int:
+    """The server has two buffers for each state, and moves what its GPU pool can't hold to the host."""
+    return _SERVER_POOL_BYTES + 2 * state_bytes * (batching.max_streams + batching.max_batch)
+
+
+def _check_form(bundle: Bundle, engine: Engine | None, form: str, gpu: bool) -> None:
     contract = bundle.contract
     if form not in ("python", "native"):
         raise InputError(f"the form is {form!r}; give python or native")
@@ -119,9 +134,14 @@ def _check_form(bundle: Bundle, engine: Engine | None, form: str) -> None:
         raise InputError(
             "the Python form serves scores and text, which this bundle can't give; use --form native"
         )
-    if form == "native" and engine and engine.manifest.needs_python:
+    if form == "python" and gpu and not engine and contract.precision not in GPU_PRECISIONS:
         raise InputError(
-            "the server's TensorRT backend can't load this engine's Python plugin; "
+            f"ONNX Runtime's GPU provider can't run a {contract.precision} bundle; "
+            "export in fp16, build an engine and give --engine, or drop --gpu"
+        )
+    if form == "native" and engine and engine.attention == "plugin":
+        raise InputError(
+            "the server's TensorRT backend can neither load the plugin nor bind its memories in place; "
             "use --form python, or build with --attention native"
         )
     if form == "native" and engine and engine.manifest.library != "tensorrt":
@@ -131,12 +151,12 @@ def _check_form(bundle: Bundle, engine: Engine | None, form: str) -> None:
         )
     if form == "native" and not engine and contract.precision == "bf16":
         raise InputError(
-            "the server's ONNX Runtime backend has no bf16 tensors; use --form python, an engine or fp16"
+            "ONNX Runtime can't run a bf16 model.onnx; use --form python, an engine or fp16"
         )
 
 
 def _copy_for_python(bundle: Bundle, engine: Engine | None, version: Path) -> None:
-    """With the package's source beside it, the model needs only NumPy and ONNX Runtime on the server."""
+    """With the package's source beside it, the model needs little more than NumPy on the server."""
     (version / "bundle").mkdir()
     shutil.copyfile(bundle.folder / files.MANIFEST, version / "bundle" / files.MANIFEST)
     for file in bundle.manifest.files:
@@ -151,4 +171,6 @@ def _copy_for_python(bundle: Bundle, engine: Engine | None, version: Path) -> No
         copy = version / source.relative_to(package.parent)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, copy)
+    if library_path().exists():
+        shutil.copyfile(library_path(), version / LIBRARY.relative_to(package.parent))
     (version / "model.py").write_text(_ENTRY_POINT, encoding="ascii")
