@@ -1,4 +1,4 @@
-"""The onnxruntime-web example, under Node."""
+"""The onnxruntime-web example, under Node and as a page in Chromium."""
 
 import shutil
 import subprocess
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.bundles import demo_bundle
+from tests.examples.browser import text_on_the_page
 from tests.install.prerequisites import missing
 from tests.serving.harness import text_bundle
 from txl_export import Sampler, load
@@ -14,9 +15,13 @@ from txl_export import Sampler, load
 EXAMPLE = Path(__file__).parents[2] / "examples" / "javascript"
 
 
-def generate(bundle, prompt, max_tokens):
+def require_modules():
     if not shutil.which("node") or not (EXAMPLE / "node_modules").is_dir():
         missing("Node or onnxruntime-web is not installed; install Node, and run: make javascript")
+
+
+def generate(bundle, prompt, max_tokens):
+    require_modules()
     command = ["node", EXAMPLE / "generate.js", bundle.folder, prompt, str(max_tokens)]
     return subprocess.run(command, capture_output=True, timeout=300)
 
@@ -47,6 +52,19 @@ def test_what_it_cannot_read_is_refused(kind, prompt, message):
     result = generate(text_bundle(kind), prompt, 1)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def test_the_page_matches_python_in_chromium():
+    require_modules()
+    bundle, prompt = demo_bundle(), "“Très bien,” said <b>Prince Andrew</b>. " * 3
+    tokens = bundle.contract.capacity + 20
+    shown = text_on_the_page(EXAMPLE, bundle, prompt=prompt, tokens=tokens)
+    assert shown == greedy(bundle, prompt, tokens)
+
+
+def test_the_page_says_that_it_has_no_bundle():
+    require_modules()
+    assert "bundle/manifest.json is missing" in text_on_the_page(EXAMPLE, None, prompt="a")
 
 
 def test_the_lock_file_names_no_registry():

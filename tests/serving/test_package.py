@@ -101,8 +101,10 @@ def test_bad_options_get_one_line_and_write_nothing(tmp_path, arguments, message
     assert not list(tmp_path.iterdir())
 
 
-def test_the_python_form_refuses_a_bundle_without_tokens(tmp_path):
-    result = package(tmp_path / "out", input_kind="embeddings", output_kind="hidden")
+def test_a_bundle_without_tokens_has_only_the_native_form(tmp_path):
+    kinds = {"input_kind": "embeddings", "output_kind": "hidden"}
+    assert json.loads(package(tmp_path / "a", "--json", **kinds).stdout)["form"] == "native"
+    result = package(tmp_path / "b", "--form", "python", **kinds)
     assert result.exit_code == 2
     assert "--form native" in result.stderr
 

@@ -15,9 +15,8 @@ from txl_export.cli.output import json_option, print_fields, print_json, size
 @click.option(
     "--form",
     type=click.Choice(["python", "native"]),
-    default="python",
-    show_default=True,
-    help="python takes text and generates; native serves the graph itself.",
+    help="python takes text and generates; native serves the graph itself.  "
+    "[default: python for a language model]",
 )
 @click.option("--name", default="txl", show_default=True, help="The model's name on the server.")
 @options.engine_option

@@ -42,7 +42,7 @@ def package_repository(
     bundle: Bundle | str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    form: Literal["python", "native"] = "python",
+    form: Literal["python", "native"] | None = "python",
     name: str = "txl",
     engine: str | os.PathLike[str] | None = None,
     gpu: bool = False,
@@ -53,11 +53,16 @@ def package_repository(
     streaming: bool = False,
     force: bool = False,
 ) -> dict[str, Any]:
-    """The repository holds copies of all that it needs. Returns a description of it."""
+    """The repository holds copies of all that it needs. Returns a description of it.
+
+    With `form=None`, a language model gets the Python form, and any other the native one.
+    """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     built = Engine(Path(engine)) if engine else None
     if built:
         built.check_matches(bundle)
+    if form is None:
+        form = "python" if _reads_and_predicts_tokens(bundle) else "native"
     _check_form(bundle, built, form, gpu)
     if streaming and form != "python":
         raise InputError("only the Python form generates text; drop --streaming")
@@ -126,11 +131,15 @@ def _pool_bytes(state_bytes: int, batching: Batching) -> int:
     return _SERVER_POOL_BYTES + 2 * state_bytes * (batching.max_streams + batching.max_batch)
 
 
+def _reads_and_predicts_tokens(bundle: Bundle) -> bool:
+    return (bundle.contract.input, bundle.contract.output) == ("tokens", "log_probs")
+
+
 def _check_form(bundle: Bundle, engine: Engine | None, form: str, gpu: bool) -> None:
     contract = bundle.contract
     if form not in ("python", "native"):
         raise InputError(f"the form is {form!r}; give python or native")
-    if form == "python" and (contract.input, contract.output) != ("tokens", "log_probs"):
+    if form == "python" and not _reads_and_predicts_tokens(bundle):
         raise InputError(
             "the Python form serves scores and text, which this bundle can't give; use --form native"
         )
