@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.bundles import tiny_bundle
 from tests.cli.running import bundle_with_a_wrong_weight, document, refusal, run
+from tests.tiny import AGENT, XLNET
 from txl_export.bench import sweep as sweeping
 
 QUICK = ("--steps", 2, "--no-cold-start")
@@ -17,7 +19,9 @@ ONE_ROW = (*QUICK, "--no-eager", "--backend", "onnxruntime", "--segment-len", 4)
 def test_the_default_run(bundle):
     Path("random.py").write_text("raise SystemExit('a file of the current folder was imported')")
     report = document("bench", bundle, "--steps", 5)
-    assert [(row["batch"], row["segment_len"]) for row in report["results"]] == [(1, 6), (1, 1)]
+    assert [(r["backend"], r["batch"], r["segment_len"]) for r in report["results"]] == list(
+        itertools.product(["onnxruntime", "fused"], [1], [6, 1])
+    )
     for row in report["results"]:
         assert 0 < row["p50_ms"] <= row["p90_ms"] <= row["p99_ms"]
         assert row["speedup"] == row["eager_p50_ms"] / row["p50_ms"]
@@ -91,6 +95,23 @@ def test_a_speed_up_of_a_wrong_model_is_marked_everywhere():
     assert "layer 1's memory" in result.stderr
     assert "FAILED" in result.stdout
     assert all("FAILED" in Path(name).read_text() for name in outputs[1::2])
+
+
+def test_memory_precisions_apply_to_the_fused_backend_alone(bundle):
+    flags = "--memory-precision", "fp32,bf16,int8", "--no-eager", "--segment-len", 4
+    rows = document("bench", bundle, *QUICK, *flags)["results"]
+    assert [(row["backend"], row["memory_precision"]) for row in rows] == [
+        ("onnxruntime", None), ("fused", "fp32"), ("fused", "bf16"), ("fused", "int8"),
+    ]  # fmt: skip
+    assert rows[1]["state_bytes"] > rows[2]["state_bytes"] > rows[3]["state_bytes"]
+
+
+@pytest.mark.parametrize("model", [AGENT, XLNET], ids=["agent", "xlnet"])
+def test_models_with_no_vocabulary_head(model, text):
+    folder = tiny_bundle(output_kind="hidden", **model)[0].folder
+    rows = document("bench", folder, "--steps", 2, "--segment-len", 1, "--no-eager")["results"]
+    assert [row["parity"] for row in rows if row["first_token_ms"]] == ["passed"] * 2
+    assert "nothing to sample" in refusal("bench", folder, "--task", "sample")
 
 
 def test_threads_perplexity_and_a_budget(bundle, text):

@@ -23,18 +23,23 @@ def authors():
     return write_module(Path("model.pt"), tiny_checkpoint(**AUTHORS))
 
 
-def test_it_prints_the_lengths_and_both_verdicts():
+def test_it_prints_the_lengths_and_each_verdict():
     result = run("export", word_checkpoint(), "-o", "new/b", "--mem-len", 12, "--clamp-len", -1)
     assert "segment 6 (at most 64), memory 12, clamp none, same_length on" in result.stdout
-    assert result.stdout.count("passed against") == 2
+    assert result.stdout.count("passed against") == 3
     assert [path.name for path in Path("new").iterdir()] == ["b"]
 
 
 def test_json_is_one_document_that_agrees_with_inspect():
     flags = "--segment-len", 4, "--max-segment-len", 8, "--no-same-length"
     exported = document("export", word_checkpoint(), "-o", "b", *flags)
-    assert [report["passed"] for report in exported.pop("parity")] == [True, True]
-    del exported["notes"]
+    assert [(report["backend"], report["passed"]) for report in exported.pop("parity")] == [
+        ("onnxruntime", True),
+        ("onnxruntime-whole", True),
+        ("fused", True),
+    ]
+    assert "activation=relu" in exported.pop("assumed")
+    del exported["notes"], exported["against"]
     assert exported == document("inspect", "b")
     assert (exported["config"]["segment_len"], exported["max_segment_len"]) == (4, 8)
     assert exported["config"]["same_length"] is False

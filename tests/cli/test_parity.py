@@ -34,6 +34,32 @@ def test_the_input_can_be_chosen(bundle, text):
     assert max(max(segment["lengths"]) for segment in report["segments"]) == 2
 
 
+def test_it_says_what_it_ran_and_how_much_of_a_text(bundle, text):
+    report = document("parity", bundle, text)
+    assert report["files"] == ["body.onnx", "cluster_0.onnx", "weights.bin"]
+    assert (
+        report["text_covered"] == report["text_tokens"] == document("score", bundle, text)["tokens"]
+    )
+    np.save("long.npy", np.arange(5001) % 50)
+    report = document("parity", bundle, "--ids", "long.npy")
+    assert report["text_covered"] == report["tokens"] < 100
+    shown = run("parity", bundle, "--ids", "long.npy").stdout
+    assert f"only {report['tokens']} of the text's 5,000 tokens" in shown
+
+
+def test_the_fused_backend_is_checked_when_named_or_alone(bundle, monkeypatch):
+    assert "--backend fused checks it" in run("parity", bundle).stderr
+    report = document("parity", bundle, "--backend", "fused")
+    assert (report["files"], report["tolerance"], report["notes"]) == (["fused.bin"], 1e-4, [])
+    for precision, tolerance in ("fp16", 0.016), ("int8", 0.125):
+        report = document("parity", bundle, "--memory-precision", precision)
+        assert (report["memory_precision"], report["tolerance"]) == (precision, tolerance)
+    monkeypatch.setattr("txl_export.parity.coverage.installed", lambda module: False)
+    result = run("parity", bundle)
+    assert "fused.bin" in result.stdout
+    assert "ONNX Runtime isn't installed" in result.stderr
+
+
 def test_it_says_which_reference_it_used_once_the_checkpoint_has_moved():
     shutil.copytree(word_checkpoint(), "here")
     run("export", "here", "-o", "b")

@@ -5,8 +5,9 @@ import dataclasses
 import pytest
 
 from tests.bundles import tiny_bundle
-from tests.tiny import tiny_checkpoint
+from tests.tiny import tiny_checkpoint, tiny_config
 from txl_export import (
+    CheckError,
     InputError,
     check_parity,
     export_bundle,
@@ -17,11 +18,11 @@ from txl_export import (
 )
 from txl_export.bundle import Contract
 from txl_export.checkpoints import preset_config, preset_names
-from txl_export.export import pipeline
+from txl_export.export import verification
 
 
 def test_a_loaded_model_never_mixes_in_a_later_exports_weights(tmp_path):
-    model = load(export_bundle(tiny_checkpoint(), tmp_path / "b").bundle)
+    model = load(export_bundle(tiny_checkpoint(), tmp_path / "b").bundle, "onnxruntime")
     export_bundle(tiny_checkpoint(seed=1), tmp_path / "b", force=True)
     with pytest.raises(InputError, match="load the bundle again"):
         model.score([1, 2, 3])
@@ -44,7 +45,45 @@ def test_an_output_folder_does_not_hide_a_name(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", preset_names())
 def test_the_recorded_run_wraps_the_ring_of_every_preset(name):
     contract = Contract.default(preset_config(name))
-    assert pipeline._scenario(contract).lengths[:-1, 0].sum() >= contract.capacity
+    assert verification.recorded_scenario(contract).lengths[:-1, 0].sum() >= contract.capacity
+
+
+def test_a_long_memory_is_checked_for_one_turn():
+    contract = Contract.default(tiny_config(mem_len=10_000))
+    assert 1 <= verification.recorded_scenario(contract).turnovers(contract) < 1.1
+
+
+def test_a_nan_is_not_put_down_to_the_tolerance(tmp_path):
+    checkpoint = tiny_checkpoint()
+    checkpoint.weights["layers.0.attention.key_value.weight"] *= 5e4
+    with pytest.raises(CheckError, match=r"overflow fp16, so use --precision bf16 or fp32$"):
+        export_bundle(checkpoint, tmp_path / "b", precision="fp16")
+    for name in "expand", "contract":
+        checkpoint.weights[f"layers.0.feed_forward.{name}.weight"] *= 1e20
+    for precision in "fp32", "int8":
+        with pytest.raises(CheckError, match="even in fp32 PyTorch"):
+            export_bundle(checkpoint, tmp_path / "b", precision=precision)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_checkpoint_with_a_nan_row_is_refused(tmp_path):
+    checkpoint = tiny_checkpoint(tie_weights=False)
+    checkpoint.weights["embedding.tables.0"][49] = float("nan")
+    with pytest.raises(InputError, match="NaN"):
+        export_bundle(checkpoint, tmp_path)
+
+
+def test_same_length_with_no_memory_is_refused_before_any_weight_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("txl_export.checkpoints.load.random_checkpoint", None)
+    with pytest.raises(InputError, match="--no-same-length"):
+        export_bundle("wt103-large", tmp_path, mem_len=0)
+
+
+def test_parity_runs_a_checkpoint_at_the_bundles_lengths(tmp_path):
+    bundle = export_bundle(tiny_checkpoint(), tmp_path, mem_len=20, same_length=False).bundle
+    assert check_parity(bundle, checkpoint=tiny_checkpoint()).passed
+    with pytest.raises(InputError, match="other weights"):
+        check_parity(bundle, checkpoint=tiny_checkpoint(n_layers=3))
 
 
 def test_a_loaded_checkpoints_settings_reach_the_manifest_and_sweeps(tmp_path):

@@ -14,7 +14,7 @@ from txl_export.bench.timing import MAX_STEPS, Task, check_task
 from txl_export.bundle import Bundle
 from txl_export.bundle.contract import Precision
 from txl_export.errors import InputError
-from txl_export.parity.coverage import CHOOSES_MEMORY_PRECISION, cpu_backends
+from txl_export.parity.coverage import cpu_backends
 from txl_export.parity.report import MEMORY_TOLERANCES
 
 Location = str | os.PathLike[str]
@@ -61,7 +61,7 @@ class Plan:
             raise InputError(
                 "an engine has one precision and memory length, and runs on tensorrt; drop the other options"
             )
-        if self.memory_precisions and not CHOOSES_MEMORY_PRECISION & set(self.backends):
+        if self.memory_precisions and "fused" not in self.backends:
             raise InputError("--memory-precision is the fused backend's; give --backend fused")
         self.precisions = _distinct(self.precisions or [contract.precision])
 
@@ -70,7 +70,7 @@ class Plan:
         for name in self.backends:
             engine = self.engine if name == "tensorrt" else None
             options = {"engine": engine, "checkpoint": self.checkpoint}
-            if self.memory_precisions and name in CHOOSES_MEMORY_PRECISION:
+            if self.memory_precisions and name == "fused":
                 for precision in _distinct(self.memory_precisions):
                     yield name, options | {"memory_precision": precision}
             else:

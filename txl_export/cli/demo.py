@@ -18,7 +18,7 @@ _PROMPT = "Prince Andrew looked at"
 
 @click.command()
 @click.option(
-    "-o", "--output", type=options.PATH, help="Keep the bundle and the engine in this folder."
+    "-o", "--output", type=options.PATH, help="Keep the bundle and the engines in this folder."
 )
 @options.force_option
 @json_option
@@ -26,6 +26,7 @@ def demo(output: Path | None, force: bool, as_json: bool) -> None:
     """Take a small trained model through export, parity, bench and build."""
     from txl_export.bench import run_benchmark
     from txl_export.engine import build_engine, builder_installed
+    from txl_export.errors import UnavailableError
     from txl_export.export import export_bundle
     from txl_export.parity import check_parity
     from txl_export.resources import DEMO_CHECKPOINT
@@ -73,6 +74,15 @@ def demo(output: Path | None, force: bool, as_json: bool) -> None:
             with progress("Building an engine"):
                 built = build_engine(model.bundle, folder / "engine", force=force)
             report("build", built, show_build)
+            try:
+                with progress("Building an engine with the attention plugin"):
+                    built = build_engine(
+                        model.bundle, folder / "engine-plugin", attention="plugin", force=force
+                    )
+            except UnavailableError as error:
+                note(f"No engine was built with the plugin: {error}")
+            else:
+                report("build_plugin", built, show_build)
         else:
             note(
                 'No engine was built. For a builder, install this package with its "tensorrt" or "rtx" extra.'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import click
 
 from txl_export.cli import options
 from txl_export.cli.output import json_option, lengths, note, print_fields, print_json, size, stages
+from txl_export.cli.parity import own_code_fields
 
 if TYPE_CHECKING:
     from txl_export.export import ExportResult
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     help="What the graph gives.  [default: log_probs, if the model has a head]",
 )
 @options.checkpoint_options
+@options.against_option
 @click.option(
     "--tolerance",
     type=float,
@@ -97,6 +100,12 @@ def show_export(result: ExportResult) -> None:
         f"{size(facts['state_bytes'])} of state for each stream",
         "lengths": f"segment {config['segment_len']} (at most {facts['max_segment_len']}), {lengths(config)}",
     }
-    for name, report in zip(("parity", "model.onnx"), result.parity, strict=False):
-        fields[name] = report.summary
-    print_fields(f"Exported {result.bundle.folder}", fields)
+    for report in result.parity:
+        fields[report.files[0]] = report.summary
+    own_code = own_code_fields([result.against] if result.against else [], result.assumed)
+    hint = (
+        None
+        if facts["output"] == "log_probs"
+        else f"txl-export run {shlex.quote(facts['path'])} FILE"
+    )
+    print_fields(f"Exported {result.bundle.folder}", fields | own_code | {"to use it": hint})

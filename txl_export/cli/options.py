@@ -100,6 +100,13 @@ backend_options = combined(
         help="The type of the fused backend's memory.  [default: by the bundle's precision]",
     ),
 )
+against_option = click.option(
+    "--against",
+    type=PATH,
+    metavar="FILE.npz",
+    help="What your own code gave: ids, nll and segment_len, or inputs and outputs for a model with "
+    "no vocabulary head. A miss exits 1, and names the settings that would match.",
+)
 segment_option = click.option(
     "--segment-len", type=SEGMENT_LEN, help="Tokens in each step.  [default: the bundle's]"
 )
@@ -112,8 +119,13 @@ checkpoint_options = combined(
     click.option(
         "--corpus",
         metavar="NAME",
-        help="The vocabulary's convention, such as wt103, ptb, lm1b, enwik8 or text8.",
+        help="How text becomes tokens: wt103, ptb, lm1b, enwik8, text8, characters, tokens, events or commu.",
     ),
+    click.option(
+        "--ids-only", "with_tokenizer", is_flag=True, callback=lambda ctx, param, given: not given,
+        help="Read no vocabulary; the bundle takes ids only.",
+    ),
+    click.option("--map", "name_map", type=PATH, help="A JSON map of a fork's tensor names."),
     click.option("--config", type=PATH, help="A JSON config, for a bare state dict."),
     click.option(
         "--set",
@@ -121,6 +133,6 @@ checkpoint_options = combined(
         multiple=True,
         metavar="KEY=VALUE",
         callback=_parse_settings,
-        help="One config value; repeatable.",
+        help="One config value, such as activation=gelu; repeatable.",
     ),
-)
+)  # fmt: skip

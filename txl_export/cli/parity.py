@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from txl_export.cli.output import json_option, note, print_fields, print_json, p
 
 if TYPE_CHECKING:
     from txl_export.parity import ParityReport
+    from txl_export.parity.agreement import Agreement
     from txl_export.parity.expected import Errors
 
 
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 @click.option(
     "--save-failure", type=options.PATH, help="Save a failing step to this folder, for Polygraphy."
 )
+@options.against_option
 @options.raw_option
 @options.backend_options
 @json_option
@@ -52,20 +55,28 @@ def parity(
     raw: bool | None, backend: str | None, engine: Path | None, threads: int | None, checkpoint: str | None,
     memory_precision: str | None, as_json: bool, **checking: Any,
 ) -> None:  # fmt: skip
-    """Check a backend against the reference, segment by segment."""
+    """Check a backend against the reference, segment by segment.
+
+    The default backend is onnxruntime, or fused on an install that lacks it.
+    """
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
     from txl_export.cli.tokens import read_tokens
     from txl_export.parity import check_parity, plot_parity
+    from txl_export.parity.coverage import cpu_backends
     from txl_export.storage.figures import check_picture
     from txl_export.streams import load
 
     opened = Bundle(bundle)
     if plot:
         check_picture(plot)
-    check_destinations({"--plot": plot}, opened, [text, ids])
+    check_destinations({"--plot": plot}, opened, [text, ids, checking["against"]])
     opened.verify()  # a pass speaks for the whole bundle, not only for the files that it ran
     tokens = read_tokens(opened, text, ids, raw)
+    if not (backend or engine or memory_precision):
+        backend = cpu_backends(opened)[0]
+        if backend == "fused":
+            note("Note: ONNX Runtime isn't installed, so the fused backend is checked.")
     model = load(
         opened,
         backend,
@@ -84,6 +95,8 @@ def parity(
     else:
         _show_segments(report)
         show_parity(report)
+    for remark in report.notes:
+        note(f"Note: {remark}")
     if plot:
         plot_parity(document, plot)
     if report.failure and save_failure:
@@ -98,17 +111,49 @@ def parity(
 
 
 def show_parity(report: ParityReport) -> None:
-    change = report.perplexity_change
+    likely = report.divergence and (
+        f"divergence {report.divergence.nats:.1e} (limit {report.divergence.limit:.2g}) and top-1 "
+        f"{report.divergence.top1:.1%} over {report.divergence.tokens} tokens, with the same rounded weights"
+    )
     print_fields(
         f"Parity {report.summary}",
         {
             "backend": f"{report.backend}, {report.precision}, {report.device}",
+            "ran": ", ".join(report.files) or None,
             "reference": report.reference_detail,
             "tolerance": f"{report.tolerance:g}, on relative errors",
-            "perplexity": None if change is None else f"{change:+.4%} against the reference",
+            "perplexity": _perplexity(report),
+            "likely text": likely,
             "weights": "random" if report.random_weights else None,
+            **own_code_fields(report.against, report.assumed),
         },
     )
+
+
+def own_code_fields(agreements: Sequence[Agreement], assumed: str | None) -> dict[str, str | None]:
+    from txl_export.parity.agreement import UNCHECKED
+
+    matches = [agreement.summary for agreement in agreements if agreement.passed]
+    return {
+        **dict(zip(("your code", "and"), matches, strict=False)),
+        "assumed": assumed,
+        "not checked": assumed and UNCHECKED,
+    }
+
+
+def _perplexity(report: ParityReport) -> str | None:
+    if report.perplexity_change is None:
+        return None
+    if report.text_tokens is None:
+        scope = f"{report.tokens:,} random ids"
+    elif report.text_covered == report.text_tokens:
+        scope = f"all {report.text_tokens:,} tokens of the text, repeated to make {report.tokens:,}"
+    else:
+        scope = (
+            f"only {report.text_covered:,} of the text's {report.text_tokens:,} tokens; "
+            "bench --text scores them all"
+        )
+    return f"{report.perplexity_change:+.4%} against the reference, over {scope}"
 
 
 def _show_segments(report: ParityReport) -> None:

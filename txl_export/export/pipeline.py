@@ -5,45 +5,67 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import nn
+
 from txl_export import limits
-from txl_export.backends import open_backend
+from txl_export.backends.fused import obstacle
+from txl_export.backends.source import reload_source
 from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.contract import InputKind, MemoryForm, OutputKind, Precision
 from txl_export.bundle.manifest import Source
 from txl_export.checkpoints import UNKNOWN_LENGTHS_HINT, Checkpoint, load_checkpoint
+from txl_export.checkpoints.live import unwrapped
+from txl_export.config import ModelConfig
 from txl_export.errors import CheckError, InputError
+from txl_export.export import verification
 from txl_export.export.graphs import write_graphs
-from txl_export.parity import ParityReport, check_parity
-from txl_export.parity.check import check_tolerance
+from txl_export.parity import ParityReport
+from txl_export.parity.agreement import Agreement, assumptions
+from txl_export.parity.check import check_tolerance, read_own
 from txl_export.parity.recording import Recording
-from txl_export.parity.scenario import TURNOVERS, Scenario
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage.atomic import new_folder
 from txl_export.storage.jsonfile import write_json
 
-_FULL_CHECK_FLOPS = 3e12  # about half a minute of the reference on a small CPU
+Location = str | os.PathLike[str]
+
+# What the result says once for all of its reports, or leaves to `parity`.
+_NOT_IN_REPORTS = ("segments", "against", "assumed", "notes")
 
 
 @dataclass(frozen=True)
 class ExportResult:
     bundle: Bundle
-    parity: list[ParityReport]  # for the graphs in parts, then for model.onnx
+    parity: list[ParityReport]  # for the graphs in parts, then model.onnx, then the fused backend
     notes: list[str]
+    against: Agreement | None = None  # the reference, beside the user's file or module
+
+    @property
+    def assumed(self) -> str | None:
+        """The settings that nothing checked against the user's own code."""
+        return None if self.against else assumptions(self.bundle.contract.config)
 
     def to_dict(self) -> dict[str, Any]:
         reports = [
-            {k: v for k, v in report.to_dict().items() if k != "segments"} for report in self.parity
+            {k: v for k, v in report.to_dict().items() if k not in _NOT_IN_REPORTS}
+            for report in self.parity
         ]
-        return self.bundle.describe() | {"parity": reports, "notes": self.notes}
+        return self.bundle.describe() | {
+            "parity": reports,
+            "notes": self.notes,
+            "against": [self.against.to_dict()] if self.against else [],
+            "assumed": self.assumed,
+        }
 
 
 def export_bundle(
-    checkpoint: Checkpoint | str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    checkpoint: Checkpoint | nn.Module | Location,
+    output: Location,
     *,
     mem_len: int | None = None,
     clamp_len: int | None = None,
@@ -54,83 +76,128 @@ def export_bundle(
     precision: Precision = "fp32",
     input_kind: InputKind = "tokens",
     output_kind: OutputKind | None = None,
-    vocab: str | os.PathLike[str] | None = None,
+    vocab: Location | None = None,
     corpus: str | None = None,
-    config: str | os.PathLike[str] | None = None,
+    config: Location | None = None,
     overrides: Mapping[str, object] | None = None,
+    name_map: Location | Mapping[str, Any] | None = None,
+    with_tokenizer: bool = True,
+    against: Location | None = None,
     tolerance: float | None = None,
     force: bool = False,
     progress: StageProgress = no_stages,
 ) -> ExportResult:
-    """Write a bundle, and put it at `output` only once it has passed parity."""
+    """Write a bundle, and put it at `output` only once it has passed parity.
+
+    The model also has to give what the .npz file `against` holds. Without one, a live module is
+    called, and the model has to give what that does.
+    """
     if tolerance is not None:
         check_tolerance(tolerance)
-    if isinstance(checkpoint, Checkpoint) and (vocab or corpus or config or overrides):
+    if isinstance(checkpoint, Checkpoint) and (vocab or corpus or config or overrides or name_map):
         raise InputError(
-            "this checkpoint is loaded already; give vocab, corpus, config and overrides to load_checkpoint"
+            "this checkpoint is loaded already; give vocab, corpus, config, overrides and name_map "
+            "to load_checkpoint"
         )
+    module = checkpoint if isinstance(checkpoint, nn.Module) else None
+
+    def at_lengths(model: ModelConfig) -> ModelConfig:
+        return model.with_lengths(segment_len, mem_len, clamp_len, same_length)
+
     with new_folder(Path(output), force=force, is_ours=Bundle.is_bundle) as draft:
         progress("Reading the checkpoint", 0, 1)
-        if not isinstance(checkpoint, Checkpoint):
-            words, config_file = (Path(path) if path else None for path in (vocab, config))
+        if isinstance(checkpoint, Checkpoint):
+            checkpoint.check()
+            checkpoint = checkpoint if with_tokenizer else replace(checkpoint, tokenizer=None)
+        else:
             checkpoint = load_checkpoint(
-                checkpoint, vocab=words, config=config_file, overrides=overrides, corpus=corpus
-            )
+                checkpoint, vocab=vocab or None, config=config or None, overrides=overrides,
+                corpus=corpus, name_map=name_map, with_tokenizer=with_tokenizer, check=at_lengths,
+            )  # fmt: skip
         origin = checkpoint.lengths if mem_len is None else "given"
         if origin == "unknown":
             raise InputError(UNKNOWN_LENGTHS_HINT)
-        lengths = checkpoint.config.with_lengths(segment_len, mem_len, clamp_len, same_length)
-        if max_segment_len is None:
-            max_segment_len = Contract.default(lengths).max_segment_len
-        elif segment_len is None and 0 < max_segment_len < lengths.segment_len:
-            lengths = lengths.with_lengths(segment_len=max_segment_len)
-        has_head = checkpoint.has_head and lengths.predicts_tokens
-        if not lengths.vocab_size:
-            input_kind = "embeddings"  # the only kind that it has
-        if output_kind == "log_probs" and not has_head:
-            raise InputError(
-                "this checkpoint has no language-model head; give --output-kind hidden"
-            )
-        output_kind = output_kind or ("log_probs" if has_head else "hidden")
-        contract = Contract(lengths, max_segment_len, memory, precision, input_kind, output_kind)
+        lengths, longest = at_lengths(checkpoint.config), max_segment_len
+        if longest is None:
+            longest = Contract.default(lengths).max_segment_len
+        elif segment_len is None and 0 < longest < lengths.segment_len:
+            lengths = lengths.with_lengths(segment_len=longest)
+        kinds = _kinds(checkpoint, input_kind, output_kind)
+        contract = Contract(lengths, longest, memory, precision, *kinds)
+        own = None if against is None else read_own(against, contract, tolerance)
+        if own and max_segment_len is None:  # so that parity can take the same file
+            contract = replace(contract, max_segment_len=max(longest, own.segment_len))
         _check_size(contract)
 
-        source = Source(
-            checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin, checkpoint.random_weights,
-            checkpoint.options,
-        )  # fmt: skip
-        notes = [*checkpoint.notes, *_notes(checkpoint, contract, origin)]
+        notes = [*checkpoint.notes, *_notes(checkpoint, contract, origin, with_tokenizer)]
         gave_only_memory = mem_len is not None and clamp_len is None and same_length is None
         if checkpoint.lengths == "training" and gave_only_memory:
             notes.append(
                 "The clamp and same_length are still as in training. Published results set both: "
                 "see --clamp-len and --same-length."
             )
+        progress("Comparing with your code", 0, 1)
+        agreement, reload = None, functools.partial(reload_source, checkpoint, origin=module)
+        if own:
+            agreement = verification.check_file(checkpoint, contract, own, reload)
+        elif module is not None:
+            exactness = tolerance if precision == "fp32" else None
+            found = verification.check_module(
+                unwrapped(module), checkpoint, lengths, exactness, reload
+            )
+            if isinstance(found, Agreement):
+                agreement = found
+            else:
+                notes.append(found)
+
+        source = Source(
+            checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin, checkpoint.random_weights,
+            checkpoint.options,
+        )  # fmt: skip
         _write(checkpoint.with_config(lengths), contract, draft, progress)
-        task = getattr(checkpoint, "task", None)
-        del checkpoint  # so that the reference and the runtime are never in memory together
-        reports = _check(Bundle.seal(draft, contract, source, tolerance, task), progress)
-    return ExportResult(Bundle(output), reports, notes)
+        task = checkpoint.task
+        del checkpoint, reload  # so that the reference and the runtime are never in memory together
+        sealed = Bundle.seal(draft, contract, source, tolerance, task)
+        reports = verification.check_backends(sealed, progress)
+        if files.FUSED in sealed.manifest.files and (cause := obstacle(sealed)):
+            notes.append(f"{files.FUSED} was written but not run: {cause}")
+    return ExportResult(Bundle(output), reports, notes, agreement)
+
+
+def _kinds(
+    checkpoint: Checkpoint, input_kind: InputKind, output_kind: OutputKind | None
+) -> tuple[InputKind, OutputKind]:
+    has_head = checkpoint.has_head and checkpoint.config.predicts_tokens
+    if output_kind == "log_probs" and not has_head:
+        raise InputError("this checkpoint has no language-model head; give --output-kind hidden")
+    return (
+        input_kind if checkpoint.config.vocab_size else "embeddings",
+        output_kind or ("log_probs" if has_head else "hidden"),
+    )
 
 
 def _check_size(contract: Contract) -> None:
     config = contract.config
     scores = 4 * config.n_heads * contract.max_segment_len * contract.capacity
+    copies = 2 if contract.precision in ("int8", "int4") else 1  # the second has rounded weights
     # Parity runs two rows, and holds a few copies of their state and of one layer's scores.
-    needed = 4 * config.n_parameters + 8 * (contract.state_bytes + scores)
+    needed = 4 * copies * config.n_parameters + 8 * (contract.state_bytes + scores)
     limits.check_fits("exporting at these lengths", needed, "lower --mem-len or --max-segment-len")
 
 
-def _notes(checkpoint: Checkpoint, contract: Contract, origin: str) -> list[str]:
+def _notes(
+    checkpoint: Checkpoint, contract: Contract, origin: str, with_tokenizer: bool
+) -> list[str]:
     notes = {
         "With no language-model head, the bundle gives hidden states.": not (
             checkpoint.has_head or contract.config.output_widths
         ),
         "The weights are random: timings are real, and predictions mean nothing.": checkpoint.random_weights,
         "These are only the checkpoint's training lengths. Published results use a longer memory: "
-        "see --mem-len, --clamp-len and --same-length.": origin == "training",
+        "see --mem-len, --clamp-len and --same-length.": origin == "training"
+        and checkpoint.has_head,
         "No vocabulary was found, so the bundle takes ids only; --vocab adds one.": (
-            checkpoint.tokenizer is None and contract.input == "tokens"
+            with_tokenizer and checkpoint.tokenizer is None and contract.input == "tokens"
         ),
         "model.onnx itself was not run: bf16 products need a GPU. The same graph was checked with "
         "bf16 values and fp32 arithmetic.": contract.precision == "bf16",
@@ -149,35 +216,13 @@ def _write(
     write_graphs(model, contract, folder)
     if checkpoint.tokenizer is not None:
         write_json(folder / files.VOCABULARY, checkpoint.tokenizer.to_dict())
+    scenario = verification.recorded_scenario(contract)
     recording = Recording.make(
-        model, contract, _scenario(contract), lambda *at: progress("Running the reference", *at)
+        model, contract, scenario, functools.partial(progress, "Running the reference")
     )
+    if not all(np.isfinite(values).all() for values in (recording.outputs, recording.memory)):
+        raise CheckError(
+            "the model gives NaN or infinity even in fp32 PyTorch, so nothing was written; its "
+            "weights are far too large, as when training has diverged, so use an earlier checkpoint"
+        )
     recording.save(folder / files.RECORDING)
-
-
-def _scenario(contract: Contract) -> Scenario:
-    """The reference projects its whole memory on every step, so a large model gets one turn of it."""
-    config = contract.config
-    step = 6 * config.n_layers * contract.capacity * config.d_model * config.d_attention
-    if step * TURNOVERS * config.mem_len / contract.max_segment_len <= _FULL_CHECK_FLOPS:
-        return Scenario.make(contract)
-    return Scenario.make(contract, turnovers=1, ragged_segments=4)
-
-
-def _check(bundle: Bundle, progress: StageProgress) -> list[ParityReport]:
-    reports = []
-    graphs = {"onnxruntime": files.BODY, "onnxruntime-whole": files.MODEL}
-    if bundle.contract.precision == "bf16":
-        del graphs["onnxruntime-whole"]
-    for name, graph in graphs.items():
-        report = check_parity(
-            bundle, open_backend(bundle, name), reference="recorded",
-            progress=functools.partial(progress, f"Checking {graph}"),
-        )  # fmt: skip
-        if not report.passed:
-            raise CheckError(
-                f"{graph} {report.summary}, so nothing was written; "
-                "choose a higher --precision, or accept the error with --tolerance"
-            )
-        reports.append(report)
-    return reports

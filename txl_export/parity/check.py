@@ -1,45 +1,43 @@
-"""Runs a backend beside a reference, segment after segment."""
+"""Chooses a reference and tolerances for a backend, and runs every check that applies."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from txl_export.backends import Backend, open_backend
-from txl_export.backends.source import load_source
+from txl_export.backends.source import at_lengths_of, load_source, reload_source
 from txl_export.backends.validation import check_ids
-from txl_export.bundle import Bundle, Contract, Memory, files
+from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError
-from txl_export.parity.expected import Errors, Expected, measure_step
+from txl_export.parity.against import OwnOutputs
+from txl_export.parity.against_file import read_against
+from txl_export.parity.agreement import Agreement, assumptions, judge_backend, judge_reference
+from txl_export.parity.compare import compare_segments, diverged
+from txl_export.parity.coverage import cpu_backends, files_run_by, other_backends_note
+from txl_export.parity.expected import Expected
+from txl_export.parity.likely import COARSE_FORMATS, LikelyText
 from txl_export.parity.recording import Recording
-from txl_export.parity.report import (
-    MEMORY_TOLERANCES,
-    TOLERANCES,
-    Failure,
-    ParityReport,
-    SegmentResult,
-)
-from txl_export.parity.scenario import Scenario, Segment
+from txl_export.parity.report import DIVERGENCE_LIMIT, MEMORY_TOLERANCES, TOLERANCES, ParityReport
+from txl_export.parity.scenario import Scenario
 from txl_export.progress import Progress, no_progress
 
 if TYPE_CHECKING:
     from txl_export.checkpoints import Checkpoint
 
 Reference = Literal["auto", "eager", "recorded"]
+Location = str | os.PathLike[str]
 
 
 def check_parity(
-    bundle: Bundle | str | os.PathLike[str],
+    bundle: Bundle | Location,
     backend: Backend | None = None,
-    checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
+    checkpoint: Checkpoint | Location | None = None,
     *,
     reference: Reference = "auto",
     ids: Ints | None = None,
@@ -47,63 +45,71 @@ def check_parity(
     turnovers: int | None = None,
     seed: int | None = None,
     tolerance: float | None = None,
+    against: Location | None = None,
     progress: Progress = no_progress,
 ) -> ParityReport:
     """Compare with the eager reference or, where that can't be had, with the bundle's recording.
 
     A recording has one fixed input, so choosing anything about the input needs the eager reference.
-    The default backend is ONNX Runtime on the CPU.
+    `against` is an .npz file of what the user's own code gave. The default backend is ONNX Runtime
+    on the CPU, or the fused one on an install that lacks it.
     """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    backend = backend or open_backend(bundle)
+    backend = backend or open_backend(bundle, cpu_backends(bundle)[0])
+    contract, by_format = bundle.contract, _tolerance_of_formats(bundle, backend)
+    chosen = tolerance or bundle.manifest.tolerance
     if tolerance is None:
         tolerance = _default_tolerance(bundle, backend)
     check_tolerance(tolerance)
+    own = None if against is None else read_own(against, contract, chosen)
     given: dict[str, Any] = {"segment_len": segment_len, "turnovers": turnovers, "seed": seed}
     given = {name: value for name, value in given.items() if value is not None}
     if ids is not None:
-        given["ids"] = check_ids(ids, bundle.contract.config.vocab_size).ravel()
-    needs_eager = bool(given or checkpoint or backend.contract.memory != bundle.contract.memory)
+        given["ids"] = check_ids(ids, contract.config.vocab_size).ravel()
+    needs_eager = bool(given or checkpoint or backend.contract.memory != contract.memory)
     if reference not in ("auto", "eager", "recorded") or (reference == "recorded" and needs_eager):
         raise InputError(
             "a recording has its own input and serves exported graphs only; use --reference eager"
         )
+    scenario = Scenario.make(contract, **given)
+    loaded, detail = _find_reference(bundle, checkpoint, reference, needs_eager)
+    agreements = [] if own is None else _judge(own, bundle, backend, loaded, tolerance)
 
-    loaded, detail = None, "outputs recorded at export"
-    scenario = Scenario.make(bundle.contract, **given)
-    if not isinstance(checkpoint, str | os.PathLike | None):
-        loaded = checkpoint
-    elif reference != "recorded":
-        try:
-            loaded = load_source(bundle, checkpoint)
-        except TxlError as error:
-            if needs_eager or reference == "eager":
-                raise
-            detail += f", because {error}"
-
+    coarse = {backend.contract.precision, backend.memory_precision} & set(COARSE_FORMATS)
     expected: Iterable[Expected]
+    likely: LikelyText | None
     if loaded is None:
         recording = Recording.load(bundle.path(files.RECORDING))
         scenario, expected = recording.scenario, recording.replay(backend.contract)
+        likely = recording.likely
     else:
         from txl_export.parity.live import run_reference
+        from txl_export.parity.rounded import record_likely_text
 
-        expected, detail = (
-            run_reference(loaded.model(), backend.contract, scenario),
-            f"PyTorch on {loaded.source}",
+        expected = run_reference(loaded.model(), backend.contract, scenario)
+        likely = record_likely_text(loaded.model(), backend.contract) if coarse else None
+    segments, failure, losses = compare_segments(backend, scenario, expected, tolerance, progress)
+
+    divergence, notes = None, [other_backends_note(bundle, backend)]
+    if coarse and likely:
+        # A divergence grows as the square of an error.
+        divergence = likely.measure(backend, DIVERGENCE_LIMIT * max(1, tolerance / by_format) ** 2)
+        if failure is None and not divergence.passed:
+            failure = diverged(backend, likely.scenario, divergence)
+    elif coarse:
+        notes.append(
+            "This bundle's recording has no likely text, so at this precision only gross faults "
+            "show. For the full check, run it with torch and --checkpoint."
         )
-    segments, failure, losses = _compare(backend, scenario, expected, tolerance, progress)
     return ParityReport(
         backend.name, backend.device, backend.contract.precision, "eager" if loaded else "recorded", detail,
-        tolerance, scenario.turnovers(bundle.contract), bundle.manifest.source.random_weights,
+        tolerance, scenario.turnovers(contract), bundle.manifest.source.random_weights,
         segments, failure, *losses,
+        memory_precision=backend.memory_precision, files=files_run_by(bundle, backend),
+        tokens=int(scenario.lengths.sum()), text_tokens=None if ids is None else len(given["ids"]) - 1,
+        text_covered=scenario.covered, divergence=divergence, against=agreements,
+        assumed=None if own else assumptions(contract.config), notes=list(filter(None, notes)),
     )  # fmt: skip
-
-
-def _default_tolerance(bundle: Bundle, backend: Backend) -> float:
-    weights = TOLERANCES[bundle.contract.precision]
-    memory = MEMORY_TOLERANCES[backend.memory_precision or "fp32"]
-    return max(bundle.manifest.tolerance or weights, memory if memory > weights else 0)
 
 
 def check_tolerance(tolerance: float) -> None:
@@ -111,74 +117,50 @@ def check_tolerance(tolerance: float) -> None:
         raise InputError(f"the tolerance is {tolerance}; give a positive number")
 
 
-def _compare(
-    backend: Backend,
-    scenario: Scenario,
-    references: Iterable[Expected],
-    tolerance: float,
-    progress: Progress,
-) -> tuple[list[SegmentResult], Failure | None, tuple[float | None, float | None]]:
-    contract, rows = backend.contract, range(scenario.lengths.shape[1])
-    slots, results, failure, losses = [backend.pool.take() for _ in rows], [], None, np.zeros(2)
-    for index, (segment, expected) in enumerate(
-        zip(scenario.segments(contract), references, strict=True)
-    ):
-        drift, loss = measure_step(slots, segment, expected)
-        if expected.nll is not None:
-            losses += expected.nll.sum(dtype=np.float64), loss
-        trials: list[tuple[str, Errors, Callable[[], list[Memory]]]] = [
-            ("drift", drift, functools.partial(_memories_before, backend, scenario, index))
-        ]
-        one_step = None
-        if expected.before is not None:
-            one_step, _ = measure_step(
-                list(map(backend.pool.take, expected.before)), segment, expected
-            )
-            trials.insert(0, ("one-step", one_step, expected.before.copy))
-        for kind, errors, memories in trials:
-            if failure is None and (miss := _first_miss(errors, tolerance)):
-                outputs = functools.partial(_whole_outputs, contract, segment, expected)
-                failure = Failure(
-                    index,
-                    kind,
-                    *miss,
-                    tolerance,
-                    memories,
-                    segment.inputs,
-                    segment.lengths,
-                    outputs,
-                    segment.token_types,
-                )
-        results.append(SegmentResult(index, segment.lengths.tolist(), drift, one_step))
-        progress(index + 1, len(scenario))
-    means = (losses / scenario.lengths.sum()).tolist()
-    return (
-        results,
-        failure,
-        (means[0], means[1]) if contract.output == "log_probs" else (None, None),
-    )
+def read_own(path: Location, contract: Contract, tolerance: float | None) -> OwnOutputs:
+    """A tolerance given for an fp32 bundle serves the file too. A coarser one is for rounding."""
+    own = read_against(path, contract)
+    if own.tolerance is None and contract.precision == "fp32":
+        return dataclasses.replace(own, tolerance=tolerance)
+    return own
 
 
-def _memories_before(backend: Backend, scenario: Scenario, index: int) -> list[Memory]:
-    """By running again, since a copy before every step would double the memory that parity needs."""
-    slots = [backend.pool.take() for _ in range(scenario.lengths.shape[1])]
-    for segment in itertools.islice(scenario.segments(backend.contract), index):
-        segment.feed(slots)
-    return list(map(backend.pool.memory, slots))
+def _tolerance_of_formats(bundle: Bundle, backend: Backend) -> float:
+    memory = MEMORY_TOLERANCES[backend.memory_precision or "fp32"]
+    return max(TOLERANCES[bundle.contract.precision], memory)
 
 
-def _first_miss(errors: Errors, tolerance: float) -> tuple[int | None, float] | None:
-    for layer, error in [*enumerate(errors.memory), (None, errors.output)]:
-        if not error <= tolerance:  # so NaN misses
-            return layer, error
-    return None
+def _default_tolerance(bundle: Bundle, backend: Backend) -> float:
+    """The one that export was given, unless the memory is kept in a coarser format than it knew."""
+    stored, by_format = bundle.manifest.tolerance, _tolerance_of_formats(bundle, backend)
+    if stored and by_format > TOLERANCES[bundle.contract.precision]:
+        return max(stored, by_format)
+    return stored or by_format
 
 
-def _whole_outputs(
-    contract: Contract, segment: Segment, expected: Expected
-) -> dict[str, NDArray[Any]]:
-    """The reference's output for the whole step, meaningless at padding. A recording has too little."""
-    rows = [expected.outputs(row, slice(None)) for row in range(len(segment.lengths))]
-    return (
-        {contract.output: np.stack([values for values, *_ in rows])} if rows[0][2] is None else {}
-    )
+def _find_reference(
+    bundle: Bundle, checkpoint: Checkpoint | Location | None, reference: Reference, needed: bool
+) -> tuple[Checkpoint | None, str]:
+    """The checkpoint at the bundle's lengths, or None for the recording; and which, in words."""
+    recorded = "outputs recorded at export"
+    if not isinstance(checkpoint, str | os.PathLike | None):
+        return at_lengths_of(bundle, checkpoint), f"PyTorch on {checkpoint.source}"
+    if reference == "recorded":
+        return None, recorded
+    try:
+        loaded = load_source(bundle, checkpoint)
+    except TxlError as error:
+        if needed or reference == "eager":
+            raise
+        return None, f"{recorded}, because {error}"
+    return loaded, f"PyTorch on {loaded.source}"
+
+
+def _judge(
+    own: OwnOutputs, bundle: Bundle, backend: Backend, loaded: Checkpoint | None, tolerance: float
+) -> list[Agreement]:
+    """The reference first, since only it can find a wrong setting."""
+    if loaded is None:
+        return [judge_backend(backend, own, tolerance, alone=True)]
+    first = judge_reference(loaded, bundle.contract, own, functools.partial(reload_source, loaded))
+    return [first, judge_backend(backend, own, tolerance, alone=False)] if first.passed else [first]

@@ -9,7 +9,7 @@ from txl_export.backends import Prediction
 from txl_export.backends.eager import EagerBackend
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats, Ints
-from txl_export.parity.expected import Expected, by_layer, outputs_of
+from txl_export.parity.expected import Expected, by_layer
 from txl_export.parity.scenario import Scenario
 from txl_export.reference import TransformerXL
 from txl_export.reference.model import Layer
@@ -37,6 +37,17 @@ def in_form(model: TransformerXL, contract: Contract, memory: Memory) -> Memory:
     return Memory(memory.seen, tensors)
 
 
+@torch.inference_mode()
+def reference_outputs(
+    model: TransformerXL, contract: Contract, prediction: Prediction, row: int, positions: slice
+) -> Floats:
+    """By the reference's own softmax, so that backends share no code with it."""
+    hidden = prediction.hidden()[row, positions]
+    if contract.output == "hidden":
+        return hidden
+    return model.softmax.log_probs(torch.from_numpy(hidden)).numpy()
+
+
 class LiveSegment(Expected):
     def __init__(
         self,
@@ -54,13 +65,7 @@ class LiveSegment(Expected):
         return [in_form(self.model, self._contract, memory) for memory in self.hidden_memories]
 
     def outputs(self, row: int, positions: slice) -> tuple[Floats, Ints, None]:
-        if self._contract.output == "hidden":
-            values = outputs_of(self._contract, self._prediction, row, positions)
-        else:
-            # By the reference's own softmax, so that backends share no code with it.
-            with torch.inference_mode():
-                hidden = torch.from_numpy(self._prediction.hidden()[row, positions])
-                values = self.model.softmax.log_probs(hidden).numpy()
+        values = reference_outputs(self.model, self._contract, self._prediction, row, positions)
         return values, values.argmax(-1), None
 
     def memory(self, row: int) -> list[Floats]:

@@ -53,7 +53,7 @@ def _draw_errors(axes: Any, report: Mapping[str, Any], key: str) -> None:
                     np.flatnonzero(found), np.full(found.sum(), height), marker, color="black",
                     label=name, clip_on=False, transform=axes.get_xaxis_transform(),
                 )  # fmt: skip
-    if report["failure"]:
+    if report["failure"] and report["failure"]["kind"] != "divergence":
         axes.axvline(report["failure"]["segment"], color="black", linestyle=":", label="first miss")
     axes.set_xlim(-0.5, len(segments) - 0.5)
     axes.xaxis.get_major_locator().set_params(integer=True)

@@ -14,6 +14,7 @@ from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import InputError
 from txl_export.parity.expected import Expected, by_layer, pieces
+from txl_export.parity.likely import COARSE_FORMATS, LikelyText
 from txl_export.parity.scenario import Scenario
 from txl_export.progress import Progress, no_progress
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from txl_export.reference import TransformerXL
 
 _COLUMNS, _STATES, _FEATURES = 16, 3, 32
+_LIKELY = "likely_"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Recording:
     favourites: Ints  # [segments, rows, length]
     nll: Floats  # [segments, rows, length]
     memory: Floats  # [segments, rows, layers, states, features]
+    likely: LikelyText | None = None  # for coarse precisions
 
     @classmethod
     def make(
@@ -43,6 +46,7 @@ class Recording:
         progress: Progress = no_progress,
     ) -> Recording:
         from txl_export.parity.live import in_form, run_reference
+        from txl_export.parity.rounded import record_likely_text
 
         config, shape = contract.config, scenario.ids[..., 1:].shape
         spans = (
@@ -58,6 +62,7 @@ class Recording:
             favourites=np.zeros(shape, np.int64),
             nll=np.zeros(shape, np.float32),
             memory=np.zeros((*shape[:2], config.n_layers, _STATES * bool(config.mem_len), len(features)), np.float32),
+            likely=record_likely_text(model, contract) if contract.precision in COARSE_FORMATS else None,
         )  # fmt: skip
         steps = zip(
             scenario.segments(contract),
@@ -78,15 +83,20 @@ class Recording:
         return recording
 
     def save(self, path: Path) -> None:
-        np.savez_compressed(
-            path, **{field.name: getattr(self, field.name) for field in fields(self)}
-        )
+        arrays = dict(vars(self))
+        if likely := arrays.pop("likely"):
+            arrays |= {_LIKELY + name: array for name, array in vars(likely).items()}
+        np.savez_compressed(path, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> Recording:
         try:
             with np.load(path, allow_pickle=False) as arrays:
-                return cls(**{field.name: arrays[field.name] for field in fields(cls)})
+                likely = None
+                if f"{_LIKELY}ids" in arrays:
+                    likely = LikelyText(*(arrays[_LIKELY + f.name] for f in fields(LikelyText)))
+                names = [field.name for field in fields(cls) if field.name != "likely"]
+                return cls(**{name: arrays[name] for name in names}, likely=likely)
         except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(
                 f"{path} is not a recording ({error}); export the bundle again"

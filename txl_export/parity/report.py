@@ -9,12 +9,30 @@ from numpy.typing import NDArray
 
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Ints
+from txl_export.parity.agreement import Agreement
 from txl_export.parity.expected import Errors
 
-# On relative errors. docs/parity.md derives each from its format's rounding.
+# On relative errors. docs/export.md derives each from its format's rounding.
 TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.25, "int4": 0.9}
 # For a memory that is kept in a coarser format than the bundle's. Its int8 uses all 8 bits.
 MEMORY_TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.125}
+# In nats for each token: about what raises perplexity by 1%.
+DIVERGENCE_LIMIT = 0.01
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """From the reference with the same rounded weights, on text that the model finds likely."""
+
+    nats: float  # KL for each token; without a vocabulary, the mean squared relative error
+    limit: float
+    top1: float
+    tokens: int
+    worst_segment: int
+
+    @property
+    def passed(self) -> bool:
+        return self.nats <= self.limit
 
 
 @dataclass(frozen=True)
@@ -30,7 +48,7 @@ class Failure:
     """The first miss, with what it takes to run that step again."""
 
     segment: int
-    kind: str  # "one-step" or "drift"
+    kind: str  # "one-step", "drift", or "divergence", whose segments are the likely text's
     layer: int | None  # None: the memories are right and the output is not
     error: float
     tolerance: float
@@ -55,10 +73,19 @@ class ParityReport:
     failure: Failure | None
     reference_nll: float | None
     backend_nll: float | None
+    memory_precision: str | None = None
+    files: list[str] = field(default_factory=list)  # those of the bundle that the backend ran
+    tokens: int = 0  # how many the losses are a mean of
+    text_tokens: int | None = None  # those of a given text, after its first
+    text_covered: int | None = None  # how many of those are among `tokens`
+    divergence: Divergence | None = None
+    against: list[Agreement] = field(default_factory=list)
+    assumed: str | None = None  # the settings that nothing checked, if there is no `against`
+    notes: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return self.failure is None
+        return self.failure is None and all(agreement.passed for agreement in self.against)
 
     @property
     def max_abs_error(self) -> float:
@@ -74,11 +101,18 @@ class ParityReport:
 
     @property
     def summary(self) -> str:
+        if missed := [agreement for agreement in self.against if not agreement.passed]:
+            return f"FAILED: {missed[0].summary}"
         if (failure := self.failure) is None:
             turns = "" if self.turnovers is None else f", {self.turnovers:.1f} turns of the memory"
             return (
                 f"passed against the {self.reference} reference: largest error "
                 f"{self.max_abs_error:.1e} over {len(self.segments)} segments{turns}"
+            )
+        if failure.kind == "divergence":
+            return (
+                f"FAILED against the {self.reference} reference, with the same rounded weights, on "
+                f"likely text: divergence {failure.error:.2g} is over {failure.tolerance:.2g}"
             )
         place = (
             "the last layer's output"
@@ -95,12 +129,15 @@ class ParityReport:
         names = (
             "passed", "summary", "backend", "device", "precision", "reference", "reference_detail",
             "tolerance", "turnovers", "random_weights", "max_abs_error",
-            "reference_nll", "backend_nll", "perplexity_change",
+            "reference_nll", "backend_nll", "perplexity_change", "memory_precision", "files",
+            "tokens", "text_tokens", "text_covered", "assumed", "notes",
         )  # fmt: skip
         failure = self.failure and {
             k: getattr(self.failure, k) for k in ("segment", "layer", "kind", "error")
         }
         return {name: getattr(self, name) for name in names} | {
             "failure": failure,
+            "divergence": self.divergence and asdict(self.divergence),
+            "against": [agreement.to_dict() for agreement in self.against],
             "segments": [asdict(segment) for segment in self.segments],
         }

@@ -35,6 +35,7 @@ class Segment:
 class Scenario:
     ids: Ints  # [segments, rows, length + 1]: inputs, and one more for the last target
     lengths: Ints  # [segments, rows]
+    covered: int | None = None  # how many of a given text's tokens are predicted
 
     @classmethod
     def make(
@@ -63,15 +64,16 @@ class Scenario:
         lengths[ragged_segments or count :, 1] = 0
         lengths[-1] = np.minimum(lengths[-1], max(1, length // 3))
 
-        if ids is None:
-            clusters = contract.config.clusters or [range(_EMBEDDINGS)]
-            chosen = random.integers(len(clusters), size=2 * count * length)
-            edges = np.array([(cluster.start, cluster.stop) for cluster in clusters])[chosen]
-            ids = random.integers(edges[:, 0], edges[:, 1])
-        elif len(ids) < 2:
-            raise InputError("the text has fewer than 2 tokens; give a longer one")
         starts = np.cumsum(lengths, axis=0) - lengths + [0, count * length]
-        return cls(ids[(starts[..., None] + np.arange(length + 1)) % len(ids)], lengths)
+        places = starts[..., None] + np.arange(length + 1)
+        if ids is None:
+            return cls(
+                random_ids(contract, random, 2 * count * length).take(places, mode="wrap"), lengths
+            )
+        if len(ids) < 2:
+            raise InputError("the text has fewer than 2 tokens; give a longer one")
+        predicted = places[..., 1:][np.arange(length) < lengths[..., None]] % len(ids)
+        return cls(ids[places % len(ids)], lengths, int(np.count_nonzero(np.unique(predicted))))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -90,6 +92,14 @@ class Scenario:
                 targets if contract.output == "log_probs" else None,
                 tokens % _TOKEN_TYPES if contract.config.token_types else None,
             )
+
+
+def random_ids(contract: Contract, random: np.random.Generator, count: int) -> Ints:
+    """Spread evenly over the softmax's clusters. Without a vocabulary, they stand for vectors."""
+    clusters = contract.config.clusters or [range(_EMBEDDINGS)]
+    chosen = random.integers(len(clusters), size=count)
+    edges = np.array([(cluster.start, cluster.stop) for cluster in clusters])[chosen]
+    return random.integers(edges[:, 0], edges[:, 1])
 
 
 def _vectors(contract: Contract) -> Floats:

@@ -1,0 +1,159 @@
+"""Calls the user's live module, as its signature asks, for outputs to hold the reference to."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from txl_export.bundle import Contract
+from txl_export.parity.against import OwnOutputs
+from txl_export.parity.scenario import Scenario, random_ids
+from txl_export.reference import TransformerXL
+
+_LONGEST_SEGMENT, _MOST_TOKENS = 64, 8192
+
+
+def record_module(module: nn.Module, contract: Contract) -> OwnOutputs:
+    """One stream, long enough to refill the memory. Whatever the module raises is passed on."""
+    config = contract.config
+    length = min(max(config.segment_len, 2), _LONGEST_SEGMENT)
+    count = min(config.mem_len, _MOST_TOKENS) // length + 3
+    ids = random_ids(contract, np.random.default_rng(0), count * length + 1)[None]
+    (whole,) = Scenario(ids[None], np.array([[count * length]])).segments(contract)
+    arrays = whole.inputs, whole.targets, whole.token_types
+    with _ready(module) as ready, torch.no_grad():
+        call = _Call(ready, contract)
+        memory, steps = None, []
+        for start in range(0, count * length, length):
+            inputs, targets, types = (
+                None if array is None else torch.tensor(array[:, start : start + length])
+                for array in arrays
+            )
+            assert inputs is not None
+            step, memory = call(inputs, targets, types, memory if config.mem_len else None)
+            steps.append(step.float().numpy())
+
+    # A classifier answers only for each segment's last position.
+    values = np.zeros((count, length, steps[0].shape[-1]), np.float32)
+    known = np.zeros(values.shape, bool)
+    answered = np.s_[:, -steps[0].shape[1] :]
+    values[answered], known[answered] = np.concatenate(steps), True
+    shape = (1, count * length, -1)
+    return OwnOutputs(
+        f"the {type(module).__name__} module", whole.inputs, whole.targets, values.reshape(shape),
+        known.reshape(shape), length, whole.token_types if call.types_keyword else None,
+    )  # fmt: skip
+
+
+class _Call:
+    """Gives a segment's losses or outputs as [1, positions, width], and the memory."""
+
+    def __init__(self, module: nn.Module, contract: Contract) -> None:
+        self._module, self._contract = module, contract
+        parameters = inspect.signature(module.forward).parameters
+        self._names = list(parameters)
+        self._spreads_memory = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
+        self._takes_targets = self._names[1:2] in (["target"], ["targets"])
+        self.types_keyword = next(
+            (n for n in ("token_type_ids", "token_types") if n in parameters), None
+        )
+        self._time_first = self._takes_targets
+        if not self._takes_targets and "input_ids" not in parameters:
+            self._time_first = self._reads_down_the_first_axis()
+
+    def __call__(
+        self, inputs: Tensor, targets: Tensor | None, types: Tensor | None, memory: Any
+    ) -> tuple[Tensor, Any]:
+        if self._time_first:
+            inputs, wanted = inputs.transpose(0, 1), None if targets is None else targets.T
+        else:
+            wanted = targets
+        results = self._forward(inputs, wanted, types, memory)
+        if self._takes_targets and targets is not None:
+            values = results.pop(0).reshape(1, targets.shape[1], 1)
+        elif isinstance(self._module, TransformerXL) and targets is not None:
+            values = self._module.softmax.nll(results.pop(0), targets)[..., None]
+        else:
+            values = self._take_outputs(results, inputs.shape[:2])
+            if targets is not None:
+                values = -values.log_softmax(-1).gather(-1, targets[..., None])
+        if self._spreads_memory:
+            nested = len(results) == 1 and isinstance(results[0], list | tuple)
+            return values, results[0] if nested else results
+        return values, results[0] if results else None
+
+    def _forward(
+        self, inputs: Tensor, targets: Tensor | None, types: Tensor | None, memory: Any
+    ) -> list[Any]:
+        arguments: list[Any] = [inputs, targets] if self._takes_targets else [inputs]
+        keywords: dict[str, Any] = {"use_mems": True} if "use_mems" in self._names else {}
+        if self.types_keyword and types is not None:
+            keywords[self.types_keyword] = types
+        if self._spreads_memory:
+            arguments += memory or []
+        elif name := next((n for n in ("mems", "memory") if n in self._names), None):
+            keywords[name] = memory
+        else:
+            arguments.append(memory)
+        result = self._module(*arguments, **keywords)
+        if isinstance(result, Mapping):
+            return list(result.values())
+        return [result] if isinstance(result, Tensor) else list(result)
+
+    def _take_outputs(self, results: list[Any], leading: torch.Size) -> Tensor:
+        """The first results, such as logits and then a value, up to the width that is exported."""
+        wanted, parts = self._contract.output_width, list[Tensor]()
+        while (width := sum(part.shape[-1] for part in parts)) < wanted and results:
+            part = results.pop(0)
+            if isinstance(part, Mapping | list | tuple):
+                results[:0] = part.values() if isinstance(part, Mapping) else part
+            elif part.shape == (1, wanted) and "input_ids" in self._names:
+                parts.append(part[None])
+            elif part.shape[:2] == leading:
+                parts.append(part.reshape(1, leading.numel(), -1))
+            else:
+                break
+        if width != wanted:
+            raise ValueError(f"it gives {width} values at each position, not {wanted}")
+        return torch.cat(parts, dim=-1)
+
+    def _reads_down_the_first_axis(self) -> bool:
+        """In a square input, the first element affects only its own stream's next output."""
+        contract = self._contract
+        ids = np.zeros((2, 2, 3), np.int64)
+        ids[1, 0, 0] = 1
+        before, after = (
+            self._forward(torch.tensor(segment.inputs), None, None, None)[0]
+            for segment in Scenario(ids, np.full((2, 2), 2)).segments(contract)
+        )
+        while not isinstance(before, Tensor):
+            before, after = (
+                next(iter(x.values() if isinstance(x, Mapping) else x)) for x in (before, after)
+            )
+        change = (after - before).abs()
+        return bool(change[1, 0].max() > change[0, 1].max())
+
+
+@contextmanager
+def _ready(module: nn.Module) -> Iterator[nn.Module]:
+    """In eval mode, in fp32 and on the CPU. The user's module ends as it began."""
+    if any((p.dtype, p.device.type) != (torch.float32, "cpu") for p in module.parameters()):
+        module = copy.deepcopy(module).to("cpu", torch.float32)
+    with ExitStack() as undo:
+        for part in module.modules():
+            undo.callback(setattr, part, "training", part.training)
+            if "keep_order" in inspect.signature(part.forward).parameters:
+                undo.enter_context(part.register_forward_pre_hook(_keep_order, with_kwargs=True))
+        yield module.eval()
+
+
+def _keep_order(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Upstream's adaptive softmax otherwise returns its losses grouped by cluster."""
+    return arguments[:2], keywords | {"keep_order": True}
