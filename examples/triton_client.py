@@ -5,7 +5,9 @@ python examples/triton_client.py 127.0.0.1:8001 "Prince Andrew looked at"
 
 import argparse
 import json
+import queue
 import uuid
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,14 +36,9 @@ class RemoteStream:
         self, text: str | bytes = "", ids: ArrayLike = (), *, end: bool = False, **options: Any
     ) -> Reply:
         """The server reads the text or the ids, and then generates `max_tokens`."""
-        inputs = [
-            _tensor("text", text, object),
-            _tensor("ids", ids, np.int64),
-            _tensor("options", json.dumps(options), object),
-        ]
         result = self._client.infer(
             self._model,
-            inputs,
+            request_inputs(text, ids, options),
             sequence_id=self.id,
             sequence_start=not self._started,
             sequence_end=end,
@@ -49,14 +46,53 @@ class RemoteStream:
             client_timeout=self._timeout,
         )
         self._started = True
-        return Reply(
-            result.as_numpy("nll")[0],
-            result.as_numpy("generated_ids")[0].tolist(),
-            result.as_numpy("generated_text").item().decode(),
+        return _reply(result)
+
+    def send_streamed(
+        self, text: str | bytes = "", ids: ArrayLike = (), *, end: bool = False, **options: Any
+    ) -> Iterator[Reply]:
+        """For `package --streaming`: a reply for each token. A client carries one such call at a time."""
+        arrivals: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._client.start_stream(
+            lambda result, error: arrivals.put(error or result), headers={"x-stream-id": self.id}
         )
+        final = False
+        try:
+            self._client.async_stream_infer(
+                self._model,
+                request_inputs(text, ids, options),
+                sequence_id=self.id,
+                sequence_start=not self._started,
+                sequence_end=end,
+            )
+            while not final:
+                result = arrivals.get(timeout=self._timeout)
+                if final := isinstance(result, InferenceServerException):
+                    raise result
+                self._started = True
+                final = result.get_response().parameters["triton_final_response"].bool_param
+                yield _reply(result)
+        finally:
+            self._client.stop_stream(cancel_requests=not final)
 
     def close(self) -> Reply:
         return self.send(end=True)
+
+
+def request_inputs(text: str | bytes, ids: ArrayLike, options: dict[str, Any]) -> list[InferInput]:
+    return [
+        _tensor("text", text, object),
+        _tensor("ids", ids, np.int64),
+        _tensor("options", json.dumps(options), object),
+    ]
+
+
+def _reply(result: Any) -> Reply:
+    return Reply(
+        result.as_numpy("nll")[0],
+        result.as_numpy("generated_ids")[0].tolist(),
+        result.as_numpy("generated_text").item().decode(),
+    )
 
 
 def _tensor(name: str, value: Any, dtype: type) -> InferInput:

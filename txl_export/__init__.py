@@ -8,7 +8,7 @@ from txl_export.version import VERSION
 
 if TYPE_CHECKING:
     from txl_export.backends import Backend, Distribution, Prediction, State
-    from txl_export.bench import BenchReport, run_benchmark
+    from txl_export.bench import BenchReport, plot_bench, run_benchmark
     from txl_export.bundle import Bundle, Memory
     from txl_export.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
     from txl_export.config import ModelConfig
@@ -16,38 +16,53 @@ if TYPE_CHECKING:
     from txl_export.export import ExportResult, export_bundle
     from txl_export.inspection import inspect_path
     from txl_export.machine.doctor import diagnose
-    from txl_export.parity import ParityReport, check_parity
-    from txl_export.plots import plot_bench, plot_parity
+    from txl_export.machine.plugin_library import compile_plugin_library
+    from txl_export.parity import ParityReport, check_parity, plot_parity
     from txl_export.reference import TransformerXL
+    from txl_export.serving.http import ServerLimits, serve
     from txl_export.serving.repository import package_repository
-    from txl_export.streams import Model, Sampler, Score, Stream, load
+    from txl_export.streams import (
+        Completion,
+        Controls,
+        Model,
+        Sampler,
+        Score,
+        Stream,
+        Suggestion,
+        Token,
+        load,
+    )
 
 __version__ = VERSION
 
 _MODULES = {
     "backends": ("Backend", "Distribution", "Prediction", "State"),
-    "bench": ("BenchReport", "run_benchmark"),
+    "bench": ("BenchReport", "plot_bench", "run_benchmark"),
     "bundle": ("Bundle", "Memory"),
     "checkpoints": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
     "config": ("ModelConfig",),
     "machine.doctor": ("diagnose",),
+    "machine.plugin_library": ("compile_plugin_library",),
     "engine": ("BuildProfile", "BuildResult", "build_engine"),
     "export": ("ExportResult", "export_bundle"),
     "inspection": ("inspect_path",),
-    "parity": ("ParityReport", "check_parity"),
-    "plots": ("plot_bench", "plot_parity"),
+    "parity": ("ParityReport", "check_parity", "plot_parity"),
     "reference": ("TransformerXL",),
     "serving.repository": ("package_repository",),
-    "streams": ("Model", "Sampler", "Score", "Stream", "load"),
-}
+    "serving.http": ("ServerLimits", "serve"),
+    "streams": (
+        "Completion", "Controls", "Model", "Sampler", "Score", "Stream", "Suggestion", "Token", "load",
+    ),
+}  # fmt: skip
 
 __all__ = [
     "Backend", "BenchReport", "BuildProfile", "BuildResult", "Bundle", "CheckError", "Checkpoint",
-    "Distribution", "ExportResult", "InputError", "Memory", "Model", "ModelConfig", "ParityReport",
-    "Prediction", "Sampler", "Score", "State", "Stream", "TransformerXL", "TxlError",
-    "UnavailableError", "build_engine", "check_parity", "diagnose", "export_bundle", "inspect_path",
-    "load", "load_checkpoint", "package_repository", "plot_bench", "plot_parity", "run_benchmark",
-    "save_checkpoint",
+    "Completion", "Controls", "Distribution", "ExportResult", "InputError", "Memory", "Model",
+    "ModelConfig", "ParityReport", "Prediction", "Sampler", "Score", "ServerLimits", "State",
+    "Stream", "Suggestion", "Token", "TransformerXL", "TxlError", "UnavailableError",
+    "build_engine", "check_parity", "compile_plugin_library", "diagnose", "export_bundle",
+    "inspect_path", "load", "load_checkpoint", "package_repository", "plot_bench", "plot_parity",
+    "run_benchmark", "save_checkpoint", "serve",
 ]  # fmt: skip
 
 

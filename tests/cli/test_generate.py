@@ -5,6 +5,7 @@ import torch
 
 from tests.cli.running import TEXT, TOKENIZER, document, refusal, run, word_bundle
 from tests.tiny import tiny_checkpoint
+from txl_export import load
 
 GREEDY = ("--temperature", 0)
 
@@ -23,7 +24,12 @@ def test_greedy_follows_the_reference(bundle, generate):
             hidden, _ = model(torch.tensor([ids]), None)
             ids.append(int(model.softmax.log_probs(hidden[0, -1:]).argmax()))
     prompt = ("--prompt-ids", f"{ids[0]}, {ids[1]}")
-    assert generate(*prompt, *GREEDY) == {"ids": ids[2:], "tokens": 30, "prompt_tokens": 2}
+    counts = {"tokens": 30, "prompt_tokens": 2, "finish_reason": "length"}
+    assert generate(*prompt, *GREEDY) == {
+        "ids": ids[2:],
+        **counts,
+        "backend": load(bundle).backend.name,
+    }
     assert generate(*prompt, "--top-k", 1)["ids"] == ids[2:]
     assert generate(*prompt, "--top-p", 1e-6)["ids"] == ids[2:]
     assert "The cat" + generate("--prompt", "The cat", *GREEDY)["text"] == TOKENIZER.decode(ids)

@@ -218,7 +218,7 @@ def test_a_bad_json_line_is_named(bundle, line, words):
         ("text.txt --ids a.npy", "", "not both"),
         ("--ids a.npy --raw", "", "not --ids"),
         ("text.txt --segment-len 9", "", "--max-segment-len 9"),
-        ("text.txt --backend onnx", "", "choose from onnxruntime"),
+        ("text.txt --backend onnx", "", "onnxruntime-whole, "),
         ("text.txt --per-token ./text.txt", "", "which is an input"),
         ("text.txt --per-token .", "", "is a folder"),
     ],

@@ -27,7 +27,7 @@ def _text_bundle(kind):
     tokenizer = (
         ByteTokenizer(LETTERS.encode())
         if kind == "bytes"
-        else WordTokenizer(WORDS, line_end="<eos>")
+        else WordTokenizer(WORDS, line_end="<eos>", raw=kind == "raw words")
     )
     checkpoint = tiny_checkpoint(tokenizer=tokenizer)
     return export_bundle(checkpoint, scratch_folder(), max_segment_len=8).bundle

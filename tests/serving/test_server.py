@@ -1,6 +1,7 @@
 """The Python form on a real tritonserver, through the real client."""
 
 import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,14 +10,15 @@ import numpy as np
 import pytest
 from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
-from examples.triton_client import RemoteStream
+from examples.triton_client import RemoteStream, request_inputs
 from tests.bundles import scratch_folder
 from tests.serving.harness import assert_same_losses, random_text, running, text_bundle
-from txl_export import Sampler, load, package_repository
+from txl_export import Controls, Sampler, load, package_repository
 
 MODELS = {
     "txl": ("bytes", {}),
     "words": ("words", {}),
+    "streaming": ("bytes", {"streaming": True}),
     "capped": ("bytes", {"max_streams": 2}),
     "brief": ("bytes", {"max_streams": 1, "idle_seconds": 1}),
 }
@@ -57,11 +59,6 @@ def at_once(work, count):
         return list(pool.map(work, range(count)))
 
 
-def batches_by_size(client):
-    statistics = client.get_inference_statistics("txl").model_stats[0]
-    return {batch.batch_size: batch.compute_infer.count for batch in statistics.batch_stats}
-
-
 def test_interleaved_streams_of_different_lengths_match_local_results(client, local):
     def converse(index):
         text = random_text(index, 40 + 23 * index)
@@ -83,23 +80,32 @@ def test_interleaved_streams_of_different_lengths_match_local_results(client, lo
         assert_same_losses(after, stream.score("ab"))
 
 
-def test_requests_of_different_kinds_and_lengths_share_batches(client):
-    def read(index):
-        kinds = [
-            {"ids": [1] * (30 + index)},
-            {"text": "a" * (30 + index)},
-            {"text": "a", "max_tokens": 9},
-        ]
-        stream = RemoteStream(client)
-        for _ in range(10):
-            stream.send(**kinds[index % 3])
-        stream.close()
+def test_a_short_request_does_not_wait_for_a_long_one(client):
+    long, short, ended = RemoteStream(client), RemoteStream(client), threading.Event()
+    inputs = request_inputs("a", (), {"max_tokens": 65_536})
+    call = client.async_infer(
+        "txl", inputs, lambda result, error: ended.set(), sequence_id=long.id, sequence_start=True
+    )
+    for _ in range(5):
+        assert len(short.send(text="a", max_tokens=1).ids) == 1
+    assert not ended.is_set()
+    call.cancel()
 
-    before = batches_by_size(client)
-    at_once(read, 8)
-    made = {size: count - before.get(size, 0) for size, count in batches_by_size(client).items()}
-    assert sum(size * count for size, count in made.items()) == 8 * 11
-    assert max(size for size, count in made.items() if count) >= 4
+
+def test_streamed_replies_add_up_to_the_whole_one(client, local):
+    options = {"max_tokens": 30, "seed": 2, "banned": ["a"], "frequency_penalty": 0.5}
+    whole = RemoteStream(client).send(text="abc", end=True, **options)
+    stream = RemoteStream(client, "streaming")
+    parts = list(stream.send_streamed(text="abc", **options))
+    assert [part.ids for part in parts] == [[token] for token in whole.ids]
+    controls = Controls(banned=["a"], frequency_penalty=0.5)
+    expected = "".join(local.generate("abc", 30, Sampler(seed=2), controls=controls))
+    assert "".join(part.text for part in parts) == whole.text == expected
+    assert_same_losses(np.concatenate([part.nll for part in parts]), whole.nll)
+    with pytest.raises(InferenceServerException, match="outside the vocabulary"):
+        list(stream.send_streamed(ids=[99]))
+    (after,) = stream.send_streamed(text="de", end=True)
+    assert_same_losses(after.nll, local.stream().score(f"abc{expected}de")[-2:])
 
 
 def test_generation_ends_at_a_stop_string(client, local):

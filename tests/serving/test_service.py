@@ -1,16 +1,29 @@
 """The service without its server, where a test chooses each batch and sets the clock."""
 
-import gc
+import sys
 
 import numpy as np
 import pytest
 
 from tests.bundles import tiny_bundle
 from tests.serving.harness import assert_same_losses, random_text, text_bundle
-from txl_export import InputError, Sampler, load
-from txl_export.backends import State
+from txl_export import InputError, Sampler, UnavailableError, load
+from txl_export.backends.pool import Pool
 from txl_export.serving.protocol import Request
-from txl_export.serving.service import StreamService
+from txl_export.serving.service import Call, StreamService
+
+
+class Service(StreamService):
+    def handle(self, requests):
+        replies = {}
+        for i, request in enumerate(requests):
+            self.submit(Call(request, lambda reply, i=i: replies.update({i: reply})))
+        self.finish()
+        return [replies[i] for i in range(len(requests))]
+
+    def finish(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.scheduler.step()
 
 
 @pytest.fixture
@@ -19,22 +32,61 @@ def model():
 
 
 def watch_steps(monkeypatch, watcher):
-    step = State.step
-    monkeypatch.setattr(State, "step", lambda state, *rest: watcher(state) or step(state, *rest))
+    step = Pool.step
+    monkeypatch.setattr(
+        Pool, "step", lambda p, slots, *rest: watcher(slots) or step(p, slots, *rest)
+    )
 
 
-def test_a_batch_of_requests_is_one_step_of_the_model(model, monkeypatch):
+def test_requests_share_steps_of_the_model(model, monkeypatch):
     rows = []
-    watch_steps(monkeypatch, lambda state: rows.append(len(state.seen)))
+    watch_steps(monkeypatch, lambda slots: rows.append(len(slots)))
     requests = [
-        Request(i, start=True, ids=np.arange(1 + i), options=b'{"max_tokens": 2}') for i in range(5)
+        Request(i, start=True, ids=np.array([i]), options=b'{"max_tokens": 2}') for i in range(5)
     ]
-    StreamService(model, 8, 60).handle(requests)
+    Service(model, 8, 60).handle(requests)
     assert rows == [5, 5, 5]  # the prompts, then each generated token
 
 
+def test_a_streams_requests_are_served_in_their_order(model):
+    text = random_text(0, 40)
+    pieces = [text[:30], text[30:31], "~", text[31:]]
+    first, second, bad, last = Service(model, 8, 60).handle(
+        [Request("a", start=not i, text=piece.encode()) for i, piece in enumerate(pieces)]
+    )
+    assert isinstance(bad, InputError)
+    assert_same_losses([*first.nll, *second.nll, *last.nll], model.stream().score(text))
+
+
+def test_a_missing_detokenizer_fails_one_request_and_no_stream(monkeypatch):
+    model = load(text_bundle("raw words").folder, threads=1)
+    service, expected = Service(model, 8, 60), model.stream().score([3, 4, 5, 6])
+    service.handle([Request(key, start=True, ids=np.array([3, 4])) for key in "ab"])
+    monkeypatch.setitem(sys.modules, "sacremoses", None)
+    bad, good = service.handle(
+        [
+            Request("a", ids=np.array([9]), options=b'{"max_tokens": 3}'),
+            Request("b", ids=np.array([5])),
+        ]
+    )
+    assert isinstance(bad, UnavailableError)
+    a, b = service.handle([Request("a", ids=np.array([5, 6])), Request("b", ids=np.array([6]))])
+    assert_same_losses(a.nll, expected[1:])
+    assert_same_losses([*good.nll, *b.nll], expected[1:])
+
+
+def test_a_cancelled_request_stops_and_frees_its_stream(model):
+    service, replies = Service(model, 8, 60), []
+    request = Request("a", start=True, text=b"a", options=b'{"max_tokens": 9999}')
+    service.submit(Call(request, replies.append, lambda: len(replies) >= 3, streamed=True))
+    service.finish()
+    assert [len(reply.ids) for reply in replies[:-1]] == [1, 1, 1]
+    assert "cancelled" in str(replies[-1])
+    assert len(service) == len(model.backend.pool) == 0
+
+
 def test_a_bad_request_spoils_neither_its_batch_nor_its_stream(model):
-    service = StreamService(model, 8, 60)
+    service = Service(model, 8, 60)
     service.handle([Request(key, start=True, text=b"abc") for key in "wxyz"])
     good, bad, restart, quiet = service.handle(
         [
@@ -63,11 +115,12 @@ def test_a_bad_request_spoils_neither_its_batch_nor_its_stream(model):
         b"[]", b"{", b"\xff", b"[" * 50_000, b" " * 70_000 + b"{}", b'{"score": 0}',
         b'{"max_tokens": 1.5}', b'{"top_p": "1"}', b'{"stop": "a"}', b'{"stop": [1]}',
         b'{"temperature": ' + b"9" * 400 + b"}", b'{"seed": true}',
+        b'{"max_tokens": 1, "banned": [[1]]}', b'{"max_tokens": 1, "logit_bias": {"a": 1}}',
     ],
     ids=lambda options: repr(options[:20]),
 )  # fmt: skip
 def test_malformed_options_fail_alone(model, options):
-    bad, good = StreamService(model, 8, 60).handle(
+    bad, good = Service(model, 8, 60).handle(
         [Request(0, True, text=b"ab", options=options), Request(1, True, text=b"ab")]
     )
     assert isinstance(bad, InputError)
@@ -76,7 +129,7 @@ def test_malformed_options_fail_alone(model, options):
 
 def test_a_bundle_without_a_vocabulary_serves_ids_but_not_text():
     model = load(tiny_bundle()[0], threads=1)
-    service = StreamService(model, 8, 60)
+    service = Service(model, 8, 60)
     _, text = service.handle([Request(0, True, ids=np.arange(3)), Request(1, True, text=b"a")])
     (reply,) = service.handle([Request(0, options=b'{"max_tokens": 4, "temperature": 0}')])
     stream = model.stream()
@@ -87,7 +140,7 @@ def test_a_bundle_without_a_vocabulary_serves_ids_but_not_text():
 
 def test_idleness_counts_from_a_streams_last_request(model):
     now = [0]
-    service = StreamService(model, 8, 10, lambda: now[0])
+    service = Service(model, 8, 10, clock=lambda: now[0])
     service.handle([Request(key, start=True, text=b"a") for key in ("busy", "idle")])
     now[0] = 8
     service.handle([Request("busy", text=b"a")])
@@ -100,31 +153,12 @@ def test_idleness_counts_from_a_streams_last_request(model):
 
 
 def test_a_failed_step_forgets_the_streams_that_it_may_have_moved(model, monkeypatch):
-    service = StreamService(model, 8, 60)
+    service = Service(model, 8, 60)
     service.handle([Request(key, start=True, text=b"a") for key in ("moved", "other")])
     with monkeypatch.context() as patch:
-        watch_steps(patch, lambda state: 1 / int(state.seen[0] < 5) and None)
-        with pytest.raises(ZeroDivisionError):
-            service.handle([Request("moved", text=b"a" * 20)])
+        watch_steps(patch, lambda slots: 1 / int(slots[0].seen < 5) and None)
+        (error,) = service.handle([Request("moved", text=b"a" * 20)])
+    assert isinstance(error, ZeroDivisionError)
     moved, other = service.handle([Request("moved", text=b"a"), Request("other", text=b"a")])
     assert "is unknown" in str(moved)
     assert len(other.nll) == 1
-
-
-def test_streams_that_sit_out_keep_their_state_but_not_their_old_batches(model):
-    service = StreamService(model, 64, 60)
-    service.handle([Request(key, start=True, text=b"a") for key in range(7)])
-    # Each batch leaves one stream behind, which could keep all 8 of its rows alive.
-    for key in range(7, 27):
-        busy = [Request(other, text=b"a") for other in range(7)]
-        service.handle([*busy, Request(key, start=True, text=random_text(key, 4).encode())])
-    gc.collect()
-    states = [
-        s
-        for s in gc.get_objects()
-        if State in type(s).__mro__ and s.contract is model.backend.contract
-    ]
-    assert sum(len(state.seen) for state in states) <= 16
-    for key in range(7, 27):
-        (reply,) = service.handle([Request(key, text=b"abc")])
-        assert_same_losses(reply.nll, model.stream().score(random_text(key, 4) + "abc")[3:])

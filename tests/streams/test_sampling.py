@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from tests.bundles import demo_bundle, tiny_bundle
 from txl_export import CheckError, InputError, Sampler, load
 from txl_export.backends import Distribution
-from txl_export.streams.generation import Writer
+from txl_export.backends.ort.clusters import ClusterSessions
+from txl_export.streams.writer import Writer
 from txl_export.text import ByteTokenizer
 
 TAILS = [range(4, 7), range(7, 13)]
@@ -81,11 +82,12 @@ def test_plain_sampling_computes_only_the_tail_that_it_draws_from():
 
 
 def test_prefill_and_scoring_run_only_the_clusters_that_they_need(monkeypatch):
-    model = load(tiny_bundle(pre_norm=True, cutoffs=(10, 30), div_val=2, zero_start=True)[0])
-    calls, honest = [], model.backend.cluster
+    bundle, _ = tiny_bundle(pre_norm=True, cutoffs=(10, 30), div_val=2, zero_start=True)
+    calls, honest = [], ClusterSessions.__call__
     monkeypatch.setattr(
-        model.backend, "cluster", lambda i, x: calls.append((i, len(x))) or honest(i, x)
+        ClusterSessions, "__call__", lambda s, i, x: calls.append((i, len(x))) or honest(s, i, x)
     )
+    model = load(bundle, "onnxruntime")
     stream = model.stream()
     stream.feed(range(50))
     assert not calls

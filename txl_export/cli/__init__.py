@@ -22,13 +22,16 @@ COMMANDS = (
     "parity",
     "bench",
     "score",
+    "suggest",
     "generate",
+    "serve",
     "build",
+    "plugin",
     "package",
     "inspect",
     "doctor",
 )
-_EXPORT_LIBRARIES = ("torch", "onnx", "onnx_ir", "onnxscript", "safetensors")
+_EXPORT_LIBRARIES = ("torch", "onnx", "onnx_ir", "safetensors")
 # ONNX Runtime and PyTorch have no exception class for it.
 _OUT_OF_MEMORY = re.compile(r"std::bad_alloc|Failed to allocate memory|can't allocate memory")
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE

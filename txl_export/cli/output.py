@@ -4,8 +4,9 @@ import json
 import math
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
 import click
@@ -32,6 +33,15 @@ def print_json(document: Any) -> None:
     click.echo(json.dumps(_finite(document), indent=2, default=str))
 
 
+def print_json_list(key: str, items: Iterable[Any], rest: Callable[[], Mapping[str, Any]]) -> None:
+    """One object, whose list is printed as it comes. Its other keys follow, since they sum it up."""
+    opening = f"{{\n  {json.dumps(key)}: ["
+    for item in items:
+        click.echo(f"{opening}\n    {json.dumps(_finite(item))}", nl=False)
+        opening = ","
+    click.echo(f"{opening.rstrip(',')}\n  ],{json.dumps(_finite(rest()), indent=2)[1:]}")
+
+
 def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
@@ -52,10 +62,13 @@ def print_fields(title: str, fields: Mapping[str, Any]) -> None:
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """A very long table is printed as its rows come, with tabs."""
+    coming = ([printable(_cell(value)) for value in row] for row in rows)
+    cells = list(islice(coming, _LONGEST_ALIGNED_TABLE + 1))
     click.secho(printable(title), bold=True)
-    cells = [[printable(_cell(value)) for value in row] for row in rows]
     if len(cells) > _LONGEST_ALIGNED_TABLE or not installed("rich"):  # a slim install lacks it
-        click.echo("\n".join("\t".join(row).replace("\n", " ") for row in [headers, *cells]))
+        for line in chain([headers], cells, coming):
+            click.echo("\t".join(line).replace("\n", " "))
         return
     from rich import box
     from rich.console import Console
@@ -74,9 +87,9 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]
 
 
 @contextmanager
-def stages() -> Iterator[StageProgress]:
+def stages(wanted: bool = True) -> Iterator[StageProgress]:
     """A progress bar whose label changes. Only a terminal gets one."""
-    if not sys.stderr.isatty() or not installed("rich"):
+    if not wanted or not sys.stderr.isatty() or not installed("rich"):
         yield no_stages
         return
     from rich.console import Console

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,22 +11,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
-from txl_export.cli.output import (
-    json_option,
-    lengths,
-    note,
-    note_unknown,
-    print_fields,
-    print_json,
-    print_table,
-    stages,
-)
+from txl_export.cli.context import check_state_flags, open_stream, state_option, text_pieces
+from txl_export.cli.output import json_option, note, stages
 from txl_export.errors import InputError
 from txl_export.progress import StageProgress
 
 if TYPE_CHECKING:
-    from txl_export.streams import Model, Score
-    from txl_export.streams.corpus import Corpus, Document
+    from txl_export.streams.corpus import Choice, Corpus, Document, Spool
+    from txl_export.streams.cursor import Cursor
     from txl_export.streams.scoring import Sink
 
 
@@ -41,11 +32,14 @@ if TYPE_CHECKING:
     metavar="KEY",
     help="The key of each document's text; implies --jsonl.  [default: text]",
 )
+@click.option("--context", help="Text that comes before each document, and isn't scored.")
+@click.option("--context-file", metavar="PATH", help="The same, from a file of any length.")
+@state_option
 @options.segment_option
 @click.option(
     "--streams",
     type=options.BATCH,
-    help="Cut one text into this many equal runs; or, of many documents, score this many at once.",
+    help="Cut one text into this many equal runs. With several documents, the batch size.",
 )
 @click.option(
     "--per-token", type=options.PATH, help="Write each token's loss in nats to this .npy file."
@@ -54,118 +48,135 @@ if TYPE_CHECKING:
 @options.backend_options
 @json_option
 def score(
-    bundle: Path, texts: tuple[str, ...], ids: Path | None, jsonl: bool, field: str | None, streams: int | None,
-    per_token: Path | None, raw: bool | None, as_json: bool, **running: Any,
+    bundle: Path, texts: tuple[str, ...], ids: Path | None, jsonl: bool, field: str | None, context: str | None,
+    context_file: str | None, load_state: Path | None, streams: int | None, per_token: Path | None,
+    raw: bool | None, as_json: bool, **running: Any,
 ) -> None:  # fmt: skip
-    """Give the loss, perplexity and bits per character of text or ids.
+    """Give the loss, perplexity and bits per character of text or ids, or rescore candidates.
 
     With no file, or with "-", it reads standard input. Several files, or JSON Lines, get a result
-    for each document.
+    for each document. A line is {"text": ...}, {"ids": [...]} or {"context": ..., "candidates":
+    [...]}, and an "id" names it. A first token is scored only after a context or a saved stream.
     """
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
+    from txl_export.cli.score_report import report_choices, report_documents
     from txl_export.streams import load, sources
-    from txl_export.streams.corpus import open_corpus
+    from txl_export.streams.corpus import Choice, Spool, open_corpus, scratch_file
     from txl_export.streams.model import DOCUMENTS_AT_ONCE
+    from txl_export.streams.rescoring import score_choices
     from txl_export.streams.scoring import score_corpus
+    from txl_export.streams.stream import released_cursor
 
+    paths = texts or (() if ids else (sources.STANDARD_INPUT,))
     if ids and texts:
         raise click.UsageError("Give text files or --ids, not both.")
-    if ids and (jsonl or field or raw is not None):
+    if ids and (jsonl or field or (raw is not None and not (context or context_file))):
         raise click.UsageError("--jsonl, --field, --raw and --tokenized are for text, not --ids.")
-    if texts.count(sources.STANDARD_INPUT) > 1:
+    if context is not None and context_file is not None:
+        raise click.UsageError("Give --context or --context-file, not both.")
+    if [*paths, context_file].count(sources.STANDARD_INPUT) > 1:
         raise click.UsageError('Standard input can be read once; give "-" once.')
     if not ids and not texts and sys.stdin and sys.stdin.isatty():
         raise click.UsageError(
             "There is nothing to score: give a text file or --ids, or pipe text in."
         )
+    check_state_flags(load_state, raw)
     opened = Bundle(bundle)
-    check_destinations({"--per-token": per_token}, opened, [*texts, ids])
+    check_destinations({"--per-token": per_token}, opened, [*texts, ids, context_file, load_state])
     model = load(opened, **running)
-    with open_corpus(opened) as corpus, stages() as update:
+    model.runner.check_language_model()
+    pieces = text_pieces(model, context, context_file)
+    start = released_cursor(open_stream(model, load_state, raw, pieces))
+    unscored = int(start.upcoming is None)  # each document's first token
+    with open_corpus(opened, start.held.continues) as corpus, scratch_file() as file:
+        items: Spool[Any] = Spool(file)
+        many, rows = False, 0
         if ids:
             whole, id_shape = sources.add_id_file(corpus, ids)
-            has_rows, many = len(id_shape) == 2, False
-            documents = whole.rows(id_shape[0]) if has_rows else [whole]
+            rows = id_shape[0] if len(id_shape) == 2 else 0
+            items.extend(whole.rows(rows) if rows else whole.split(streams or 1))
         else:
-            paths = texts or (sources.STANDARD_INPUT,)
-            documents, many = _read_texts(corpus, paths, jsonl, field, raw, update)
-            has_rows = False
-        if not many and not has_rows:
-            documents = documents[0].split(streams or 1)
-        count = sum(max(document.length - 1, 0) for document in documents)
-        if not count:
-            raise InputError("no document has the 2 tokens that scoring needs; give more text")
-        in_rows = has_rows or (not many and len(documents) > 1)
-        shape = (len(documents), count // len(documents)) if in_rows else (count,)
-        with _per_token_file(per_token, shape) as sink:
-            scores = score_corpus(
-                model.backend,
-                corpus,
-                documents,
-                batch=min(streams or DOCUMENTS_AT_ONCE, len(documents)),
-                segment_len=model.segment_len,
-                sink=sink,
-                progress=functools.partial(update, "Scoring"),
-            )
-    _report(model, scores, [document.name for document in documents] if many else None, as_json)
+            many = bool(len(paths) > 1 or jsonl or field or _is_json_lines(paths[0]))
+            with stages() as update:
+                read = _read_texts(corpus, paths, jsonl, field, start, update)
+                items.extend(read if many else _only(read).split(streams or 1, 1 + unscored))
+        count, kinds = _count(items, unscored)
+        in_rows = rows or (not many and len(items) > 1)
+        shape = (len(items), count // len(items)) if in_rows else (count,)
+        # A bar would be drawn over the results, which are printed as they come.
+        quiet = many and bool(sys.stdout) and sys.stdout.isatty()
+        with _per_token_file(per_token, shape) as write, stages(not quiet) as update:
+            sink = _with_progress(write, count, update)
+            if Choice in kinds:
+                summary = report_choices(score_choices(start, corpus, items, sink), model, as_json)
+            else:
+                batch = min(streams or DOCUMENTS_AT_ONCE, len(items))
+                after = None if unscored else start
+                results = score_corpus(
+                    model.runner, corpus, items, batch=batch, sink=sink, context=after
+                )
+                summary = report_documents(results, model, as_json, each=many)
+    summary.finish(start.unknown)
+
+
+def _only(documents: Iterator[Document]) -> Document:
+    (document,) = documents
+    return document
+
+
+def _is_json_lines(path: str) -> bool:
+    return path.lower().endswith((".jsonl", ".ndjson"))
 
 
 def _read_texts(
-    corpus: Corpus, paths: Sequence[str], jsonl: bool, field: str | None, raw: bool | None, update: StageProgress,
-) -> tuple[list[Document], bool]:  # fmt: skip
-    """The documents, and whether each is to get a result of its own."""
-    from txl_export.streams import sources
+    corpus: Corpus, paths: Sequence[str], jsonl: bool, field: str | None, start: Cursor, update: StageProgress,
+) -> Iterator[Any]:  # fmt: skip
+    from txl_export.streams.records import add_json_lines
+    from txl_export.streams.sources import add_text_file
 
-    documents: list[Document] = []
-    many = len(paths) > 1
     for done, path in enumerate(paths):
         update("Reading", done, len(paths))
-        if jsonl or field or path.lower().endswith((".jsonl", ".ndjson")):
-            documents += sources.add_json_lines(corpus, path, field or "text", raw)
-            many = True
+        if jsonl or field or _is_json_lines(path):
+            yield from add_json_lines(corpus, path, field, start)
             continue
-        documents.append(sources.add_text_file(corpus, path, raw))
+        yield add_text_file(corpus, path, start.raw)
         if path.lower().endswith(".json"):
             note(f"Note: {path} is read as plain text; with --jsonl, each line is a document.")
-    return documents, many
 
 
-def _report(model: Model, scores: list[Score], names: list[str] | None, as_json: bool) -> None:
-    from txl_export.streams import Score
+def _count(items: Spool[Document | Choice], unscored: int) -> tuple[int, set[type]]:
+    """How many losses there will be, and the kinds of item."""
+    from txl_export.streams.corpus import Choice
 
-    config = model.bundle.contract.config.to_dict()
-    random_weights = model.bundle.manifest.source.random_weights
-    total = Score.total(scores).to_dict()
-    each = [{"name": name, **s.to_dict()} for name, s in zip(names or (), scores, strict=False)]
-    if as_json:
-        context = {
-            "segment_len": model.segment_len,
-            **{name: config[name] for name in ("mem_len", "clamp_len", "same_length")},
-            "backend": model.backend.name,
-            "random_weights": random_weights,
-        }
-        print_json(total | context | ({"documents": each} if each else {}))
-    else:
-        if each:
-            headers = [_label(key).replace("per ", "per\n") for key in each[0]]
-            print_table("Documents", headers, [list(map(_shown, row.values())) for row in each])
-        fields = {_label(key): _shown(value) for key, value in total.items()}
-        fields["lengths"] = f"segment {model.segment_len}, {lengths(config)}"
-        print_fields(f"Scored on {model.backend.name}", fields)
-    note_unknown(total["unknown"])
-    if random_weights:
-        note("Note: The weights are random, so these figures mean nothing.")
+    count, kinds = 0, set[type]()
+    for item in items:
+        kinds.add(type(item))
+        if len(kinds) > 1:
+            raise InputError(
+                f"{item.name} mixes candidates with plain documents; score each kind in a run of its own"
+            )
+        if isinstance(item, Choice):
+            skipped = 0 if item.context.length else unscored
+            count += sum(max(each.length - skipped, 0) for each in item.candidates)
+        else:
+            count += max(item.length - unscored, 0)
+    if not count:
+        need = "the 2 tokens that scoring needs" if unscored else "a token"
+        raise InputError(f"no document has {need}; give more text")
+    return count, kinds
 
 
-def _label(key: str) -> str:
-    return {"nll": "nll (nats)", "unknown": "unknown words"}.get(key, key.replace("_", " "))
+def _with_progress(write: Sink, count: int, update: StageProgress) -> Sink:
+    done = 0
 
+    def sink(offset: int, losses: Any) -> None:
+        nonlocal done
+        write(offset, losses)
+        done += len(losses)
+        update("Scoring", done, count)
 
-def _shown(value: Any) -> Any:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return f"{value:,}" if isinstance(value, int) else value
+    return sink
 
 
 @contextmanager

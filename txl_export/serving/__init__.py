@@ -1,1 +1,1 @@
-"""Serving with NVIDIA Triton Inference Server."""
+"""Serving: over HTTP, and with NVIDIA Triton Inference Server. Both run on one scheduler."""

@@ -1,155 +1,177 @@
-"""Streams by id, served in batches. It knows nothing of the server around it."""
+"""Triton's streams, by id, on the scheduler. It knows nothing of the server around it."""
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
 
 from txl_export import limits
 from txl_export.bundle.memory import Ints
-from txl_export.errors import InputError, TxlError, UnavailableError
-from txl_export.serving.protocol import MAX_REQUEST_TOKENS, MAX_TEXT_BYTES, Options, Reply, Request
-from txl_export.streams import Model, Sampler, Stream
-from txl_export.streams.generation import Writer
+from txl_export.errors import InputError, UnavailableError
+from txl_export.serving.protocol import (
+    MAX_REQUEST_TOKENS,
+    MAX_TEXT_BYTES,
+    Options,
+    Reply,
+    Request,
+    controls_of,
+)
+from txl_export.streams import Completion, Model, Sampler
+from txl_export.streams.cursor import NO_PROMPT, Cursor
+from txl_export.streams.generation import Generation
+from txl_export.streams.job import Job, Scoring
+from txl_export.streams.scheduler import Scheduler
 
 
 @dataclass(eq=False)
-class _Job:
-    key: Hashable
-    options: Options
-    stream: Stream
-    piece: str | bytes | Ints
-    flush: bool
-    sampler: Sampler
-    reply: Reply = field(default_factory=Reply)
-    writer: Writer | None = None
+class Call:
+    """A request and its way back. With `streamed`, each token is a reply of its own."""
 
-
-@dataclass
-class _Entry:
-    stream: Stream
-    used_at: float
+    request: Request
+    respond: Callable[[Reply | Exception], None]
+    abandoned: Callable[[], bool] = lambda: False
+    streamed: bool = False
+    sent: int = 0  # tokens
 
 
 class StreamService:
     def __init__(
-        self,
-        model: Model,
-        max_streams: int,
-        idle_seconds: float,
+        self, model: Model, max_streams: int, idle_seconds: float, max_batch: int = 16,
         clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._model, self._max_streams = model, max_streams
+    ) -> None:  # fmt: skip
+        self.scheduler = Scheduler(model.runner, max_batch, max_running=max_streams)
+        self._runner, self._max_streams = model.runner, max_streams
         self._idle_seconds, self._clock = idle_seconds, clock
-        self._streams: OrderedDict[Hashable, _Entry] = OrderedDict()  # the longest idle first
-        self._lock = threading.RLock()
+        # With the time of their last use, the longest idle first.
+        self._idle: OrderedDict[Hashable, tuple[Cursor, float]] = OrderedDict()
+        self._busy: set[Hashable] = set()
+        # A stream's calls take turns. The first in each line is being served.
+        self._lines: dict[Hashable, deque[Call]] = {}
+        self._lock = threading.Lock()
 
     def __len__(self) -> int:
-        return len(self._streams)
+        return len(self._idle) + len(self._busy)
 
     def free_idle(self) -> None:
         with self._lock:
             oldest = self._clock() - self._idle_seconds
-            while self._streams and next(iter(self._streams.values())).used_at < oldest:
-                self._streams.popitem(last=False)
+            while self._idle and next(iter(self._idle.values()))[1] < oldest:
+                self._idle.popitem(last=False)
 
-    def handle(self, requests: Sequence[Request]) -> list[Reply | TxlError]:
-        """At most one request for each stream. A bad one gets an error and changes nothing.
+    def submit(self, call: Call) -> None:
+        """A bad request gets an error and changes nothing.
 
         The exception is `end`: the server ends that stream whatever the answer, so this does too.
         """
+        self.free_idle()
         with self._lock:
-            self.free_idle()
-            outcomes: list[_Job | TxlError] = []
-            for request in requests:
-                try:
-                    outcomes.append(self._admit(request))
-                except TxlError as error:
-                    outcomes.append(error)
-            jobs = [job for job in outcomes if isinstance(job, _Job)]
-            try:
-                self._read(jobs)
-                self._generate([job for job in jobs if job.options.max_tokens])
-            except BaseException:
-                # These streams may have moved on without their clients hearing of it.
-                for job in jobs:
-                    self._streams.pop(job.key, None)
-                raise
-            for request in requests:
-                if (entry := self._streams.pop(request.stream, None)) and not request.end:
-                    self._streams[request.stream] = _Entry(entry.stream, self._clock())
-            return [job.reply if isinstance(job, _Job) else job for job in outcomes]
+            line = self._lines.setdefault(call.request.stream, deque())
+            line.append(call)
+            first = len(line) == 1
+        self._begin(call if first else None)
 
-    def _admit(self, request: Request) -> _Job:
-        known = self._streams.get(request.stream)
-        if request.start:
-            if not known and len(self._streams) >= self._max_streams:
+    def _begin(self, call: Call | None) -> None:
+        while call:
+            cursor = None
+            try:
+                cursor = self._claim(call.request)
+                job = self._job(call.request, cursor)
+            except Exception as error:
+                call = self._answer(call, cursor, error)
+                continue
+            job.abandoned, job.on_end = call.abandoned, functools.partial(self._ended, call)
+            job.on_token = functools.partial(_send_part, call) if call.streamed else None
+            self.scheduler.submit([job])
+            return
+
+    def _ended(self, call: Call, job: Job) -> None:
+        """A stream that stopped midway is forgotten, since its client can't know how far it got."""
+        failure = job.error or InputError("the request was cancelled; start its stream again")
+        reply = _reply(call, job, final=True) if job.outcome == "done" else failure
+        self._begin(self._answer(call, job.cursor, reply))
+
+    def _answer(self, call: Call, cursor: Cursor | None, reply: Reply | Exception) -> Call | None:
+        """Returns the stream's next call."""
+        key = call.request.stream
+        with self._lock:
+            self._busy.discard(key)
+            if cursor and not call.request.end:
+                self._idle[key] = cursor, self._clock()
+            line = self._lines[key]
+            line.popleft()
+            following = line[0] if line else None
+            if not line:
+                del self._lines[key]
+        call.respond(reply)
+        return following
+
+    def _claim(self, request: Request) -> Cursor | None:
+        with self._lock:
+            cursor, _ = self._idle.pop(request.stream, (None, 0))
+            if not cursor and not request.start:
+                raise InputError(
+                    f"stream {request.stream!r} is unknown: it ended, idled for {self._idle_seconds:g} s "
+                    "or never started; start it again and resend its text"
+                )
+            if len(self) >= self._max_streams:
                 raise UnavailableError(
                     f"this server holds its maximum of {self._max_streams} streams; end one, or use another replica"
                 )
-            stream = self._model.stream()
-        elif known:
-            stream = known.stream
-        else:
-            raise InputError(
-                f"stream {request.stream!r} is unknown: it ended, idled for {self._idle_seconds:g} s "
-                "or never started; start it again and resend its text"
-            )
-        options, piece = Options.parse(request.options), self._piece(request)
+            self._busy.add(request.stream)
+            return cursor
+
+    def _job(self, request: Request, known: Cursor | None) -> Job:
+        runner, options = self._runner, Options.parse(request.options)
+        cursor = known if known and not request.start else Cursor.fresh(runner)
         flush = options.flush or request.end or options.max_tokens > 0
-        count = len(stream.prepare(piece, flush)[0])
-        limits.check_range("the number of tokens in a request", count, 0, MAX_REQUEST_TOKENS)
-        if options.max_tokens and not count + stream.tokens_seen:
-            raise InputError("a stream predicts nothing before its first token; send a prompt")
-        if options.stop:
-            self._model.bundle.require_tokenizer()
+        prompt = cursor.encode(self._piece(request), flush)
+        ids = prompt.inputs
+        limits.check_range("the number of tokens in a request", len(ids), 0, MAX_REQUEST_TOKENS)
         sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
-        self._streams[request.stream] = _Entry(stream, self._clock())
-        return _Job(request.stream, options, stream, piece, flush, sampler)
+        if options.stop:
+            runner.bundle.require_tokenizer()
+        generation = None
+        if options.max_tokens:
+            if not len(ids) and not cursor.recent:
+                raise InputError(NO_PROMPT)
+            last = int(ids[-1]) if len(ids) else cursor.recent[-1]
+            generation = Generation(
+                runner, last, options.max_tokens, sampler, options.stop, controls_of(options)
+            )
+        scoring: Scoring = "losses" if options.score else "nothing"
+        return Job(lambda: cursor, prompt, generation, scoring, keep=not request.end)
 
     def _piece(self, request: Request) -> str | bytes | Ints:
+        bundle = self._runner.bundle
         if request.text and len(request.ids):
             raise InputError("a request has both text and ids; leave one of them empty")
         # An empty request counts as text, because ids would release a half-read word.
-        if len(request.ids) or not (request.text or self._model.bundle.tokenizer):
+        if len(request.ids) or not (request.text or bundle.tokenizer):
             return request.ids
         limits.check_range("the length of the text", len(request.text), 0, MAX_TEXT_BYTES)
-        if self._model.bundle.require_tokenizer().kind == "bytes":
+        if bundle.require_tokenizer().kind == "bytes":
             return request.text
         try:
             return request.text.decode()
         except UnicodeDecodeError as error:
             raise InputError("the text is not UTF-8; cut it between characters") from error
 
-    def _read(self, jobs: list[_Job]) -> None:
-        for score in (True, False):
-            group = [job for job in jobs if job.options.score == score]
-            results = self._model.step(
-                [job.stream for job in group],
-                [job.piece for job in group],
-                "nll" if score else "nothing",
-                flush=[job.flush for job in group],
-            )
-            for job, losses in zip(group, results, strict=True):
-                job.reply.nll = losses
 
-    def _generate(self, jobs: list[_Job]) -> None:
-        for job in jobs if self._model.bundle.tokenizer else ():
-            job.writer = job.stream.writer(job.options.stop)
-        going = jobs
-        while going:
-            tokens = [job.sampler.sample(job.stream.next_token()) for job in going]
-            self._model.step([job.stream for job in going], [[token] for token in tokens])
-            for job, token in zip(going, tokens, strict=True):
-                job.reply.ids.append(token)
-                job.reply.text += job.writer.write(token) if job.writer else ""
-            going = [
-                j
-                for j in going
-                if len(j.reply.ids) < j.options.max_tokens and not (j.writer and j.writer.stopped)
-            ]
-        for job in jobs:
-            job.reply.text += job.writer.finish() if job.writer else ""
+def _send_part(call: Call, job: Job) -> None:
+    call.respond(_reply(call, job, final=False))
+
+
+def _reply(call: Call, job: Job, final: bool) -> Reply:
+    """What hasn't been sent yet. The losses go with the first reply."""
+    part, nll = (
+        Completion(job.tokens[call.sent :]),
+        np.empty(0, np.float32) if call.sent else job.nll(),
+    )
+    call.sent = len(job.tokens)
+    return Reply(nll, part.ids, part.text, final)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
 
-from txl_export.backends import Backend
 from txl_export.backends.pool import Slot
 from txl_export.bundle.memory import Floats
-from txl_export.errors import CheckError, InputError
-from txl_export.progress import Progress, no_progress
 from txl_export.streams.corpus import Corpus, Document
-from txl_export.streams.stepping import pad
+from txl_export.streams.cursor import Cursor
+from txl_export.streams.runner import Runner
+from txl_export.streams.stepping import check_finite, first_loss, pad
+
+_MOST_BEGUN = 16_384  # results that may wait behind one long document
 
 # Gets losses, and their place among all documents' losses laid end to end.
 Sink = Callable[[int, Floats], None]
@@ -26,7 +27,7 @@ Sink = Callable[[int, Floats], None]
 class Score:
     """Means are None where no token was scored."""
 
-    tokens: int  # every token but each document's first
+    tokens: int  # a document's first counts only after a context
     total_nll: float
     characters: float | None = None  # the share of the text that those tokens stand for
     unknown: int = 0
@@ -51,8 +52,8 @@ class Score:
         return self.total_nll / math.log(2) / self.characters if self.characters else None
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("tokens", "nll", "perplexity", "bits_per_token", "bits_per_character", "unknown")
-        return {name: getattr(self, name) for name in names}
+        means = ("nll", "perplexity", "bits_per_token", "bits_per_character")
+        return {name: getattr(self, name) for name in ("tokens", "total_nll", *means, "unknown")}
 
     @classmethod
     def total(cls, scores: Sequence[Score]) -> Score:
@@ -67,48 +68,68 @@ class Score:
         )
 
 
+def score_of(document: Document, tokens: int, total_nll: float) -> Score:
+    share = document.characters and document.characters * tokens / max(document.length, 1)
+    return Score(tokens, total_nll, share, document.unknown)
+
+
+@dataclass(eq=False)
+class _Row:
+    document: Document
+    count: int  # of its losses
+    offset: int  # of its next loss, among all documents'
+    read: int = 0
+    total: float = 0.0
+    slot: Slot | None = None
+
+    def add(self, losses: Floats, sink: Sink) -> None:
+        self.total += float(check_finite(losses).sum(dtype=np.float64))
+        sink(self.offset, losses)
+        self.offset += len(losses)
+
+
 def score_corpus(
-    backend: Backend,
-    corpus: Corpus,
-    documents: Sequence[Document],
-    *,
-    batch: int,
-    segment_len: int,
-    sink: Sink = lambda offset, losses: None,
-    progress: Progress = no_progress,
-) -> list[Score]:
-    """Each document starts from a fresh memory, and is cut at multiples of `segment_len`."""
-    contract = backend.contract
-    if (contract.input, contract.output) != ("tokens", "log_probs"):
-        raise InputError(
-            "scoring needs tokens in and log-probabilities out; export without --input-kind and --output-kind"
-        )
-    counts = [max(document.length - 1, 0) for document in documents]
-    offsets, totals, done = [0, *accumulate(counts)], [0.0] * len(documents), 0
-    waiting = (index for index, count in enumerate(counts) if count)
+    runner: Runner, corpus: Corpus, documents: Iterable[Document], *, batch: int, sink: Sink,
+    context: Cursor | None = None,
+) -> Iterator[tuple[Document, Score]]:  # fmt: skip
+    """Results in order, as they come. A document is cut at multiples of the segment length.
+
+    Each starts from a fresh memory or from the context's, which lets its first token be scored.
+    """
+    contract, pool = runner.backend.contract, runner.backend.pool
+    runner.check_language_model()
     contract.check_batch(batch)
-    pool = backend.pool
-    active: dict[int, Slot] = {}
-    while active := active | {i: pool.take() for i in islice(waiting, batch - len(active))}:
-        starts = [slot.seen for slot in active.values()]
-        windows = [
-            corpus.read(documents[i], at, at + segment_len + 1)
-            for i, at in zip(active, starts, strict=True)
-        ]
-        ids, lengths = pad(windows)
-        inputs, targets = np.ascontiguousarray(ids[:, :-1]), np.ascontiguousarray(ids[:, 1:])
-        losses = pool.step(list(active.values()), inputs, lengths - 1, targets).nll()
-        if not np.isfinite(losses).all():
-            raise CheckError(
-                "a loss is not finite; run txl-export parity on this backend, or use a higher precision"
-            )
-        for index, start, length, row in zip(active, starts, lengths - 1, losses, strict=True):
-            totals[index] += float(row.sum(dtype=np.float64))
-            sink(offsets[index] + start, row[:length])
-            done += int(length)
-        progress(done, offsets[-1])
-        active = {index: slot for index, slot in active.items() if slot.seen < counts[index]}
-    return [
-        Score(count, total, d.characters and d.characters * count / max(d.length, 1), d.unknown)
-        for d, count, total in zip(documents, counts, totals, strict=True)
-    ]
+    waiting, offset = iter(documents), 0
+    begun: deque[_Row] = deque()
+    active: list[_Row] = []
+    while True:
+        while len(active) < batch and len(begun) < _MOST_BEGUN and (new := next(waiting, None)):
+            first = first_loss(context, corpus.read(new, 0, 1)) if context else np.empty(0, "f4")
+            row = _Row(new, max(new.length - 1, 0) + len(first), offset)
+            row.add(first, sink)
+            offset += row.count
+            begun.append(row)
+            if new.length > 1:
+                row.slot = pool.fork(context.slot) if context else pool.take()
+                active.append(row)
+        if not begun:
+            return
+        if active:
+            _step(runner, corpus, active, sink)
+            active = [row for row in active if row.slot]
+        while begun and not begun[0].slot:
+            row = begun.popleft()
+            yield row.document, score_of(row.document, row.count, row.total)
+
+
+def _step(runner: Runner, corpus: Corpus, rows: Sequence[_Row], sink: Sink) -> None:
+    span = runner.segment_len + 1
+    ids, lengths = pad([corpus.read(row.document, row.read, row.read + span) for row in rows])
+    inputs, targets = np.ascontiguousarray(ids[:, :-1]), np.ascontiguousarray(ids[:, 1:])
+    slots = [row.slot for row in rows if row.slot]
+    losses = runner.backend.pool.step(slots, inputs, lengths - 1, targets).nll()
+    for row, length, own in zip(rows, (lengths - 1).tolist(), losses, strict=True):
+        row.add(own[:length], sink)
+        row.read += length
+        if row.read == row.document.length - 1:
+            row.slot = None

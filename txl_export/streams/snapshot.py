@@ -22,12 +22,14 @@ FORMAT_VERSION = 1
 _HEADER = "state.json"
 _MAX_HEADER_BYTES = 2**20
 
+RECENT = 256  # the ids that a stream keeps, for the repetition penalty
+
 
 @dataclass(frozen=True)
 class Snapshot:
     memory: Memory
     upcoming: Distribution | None
-    last_token: int | None
+    recent: list[int]
     held: HeldText
     raw: bool | None
 
@@ -39,7 +41,8 @@ class Snapshot:
             "model": model_id,
             "seen": self.memory.seen,
         }
-        header |= {"last_token": self.last_token, "held": self.held, "raw": self.raw, "clusters": 0}
+        header |= {"last_token": self.recent[-1] if self.recent else None, "recent": self.recent}
+        header |= {"held": self.held, "raw": self.raw, "clusters": 0}
         if self.upcoming is not None:
             header["clusters"] = len(self.upcoming.clusters)
             arrays["log_probs"] = self.upcoming.log_probs()
@@ -95,6 +98,8 @@ class Snapshot:
             isinstance(text, str) and isinstance(continues, bool) and isinstance(raw, bool | None)
         ):
             raise ValueError("its header is malformed")
-        if last_token is not None:
-            check_range(f"the last token in {name}", last_token, 0, config.vocab_size - 1)
-        return cls(memory, upcoming, last_token, HeldText(text, continues), raw)
+        # Release 1 kept only the last token, and can still read these files.
+        recent = [*header.get("recent", [])[:-1], *([] if last_token is None else [last_token])]
+        for token in recent:
+            check_range(f"a last token in {name}", token, 0, config.vocab_size - 1)
+        return cls(memory, upcoming, recent, HeldText(text, continues), raw)

@@ -1,10 +1,8 @@
-"""Reads users' files into a corpus: text, ids in .npy, and documents in JSON Lines."""
+"""Reads users' files into a corpus: text, ids in .npy, and the records of JSON Lines."""
 
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +22,11 @@ _BLOCK = 2**16
 _NOT_TEXT = {
     ".npy": "an array, not as text; score and parity take it with --ids",
     **dict.fromkeys(
-        (".gz", ".bz2", ".xz", ".zst", ".zip"),
+        (".npz", ".pt", ".pth", ".pkl", ".safetensors", ".onnx", ".parquet", ".arrow"),
+        "a file of arrays, not as text; write its ids with numpy.save, and give them with --ids",
+    ),
+    **dict.fromkeys(
+        (".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".tar", ".tgz"),
         "a compressed file; unpack it, or pipe its text to standard input",
     ),
 }
@@ -36,19 +38,19 @@ def read_text(path: str, tokenizer: Tokenizer) -> Iterator[str | bytes]:
         if isinstance(tokenizer, ByteTokenizer):
             yield from _blocks(file)
             return
-        reader = TextReader(_name(path))
+        reader = TextReader(name_of(path))
         yield from map(reader.feed, _blocks(file))
         yield reader.feed(b"", final=True)
 
 
 def add_text_file(corpus: Corpus, path: str, raw: bool | None) -> Document:
     with _open_text(path) as file:
-        return corpus.add_text(_name(path), _blocks(file), raw)
+        return corpus.add_text(name_of(path), _blocks(file), raw)
 
 
 def add_id_file(corpus: Corpus, path: Path) -> tuple[Document, tuple[int, ...]]:
     """All the ids, row after row, and the shape that they had."""
-    shape = _map_ids(path).shape
+    shape = map_array(path).shape
     if len(shape) not in (1, 2) or not all(shape) or shape[-1] < 2:
         raise InputError(
             f"{path} has shape {shape}; give ids as [n] or [rows, n], with n at least 2"
@@ -58,39 +60,25 @@ def add_id_file(corpus: Corpus, path: Path) -> tuple[Document, tuple[int, ...]]:
     together = max(_BLOCK // length, 1)
     # Mapped afresh for each block, so that pages already read don't stay in memory.
     blocks: Iterator[NDArray[Any]] = (
-        np.atleast_2d(_map_ids(path))[row : row + together, at : at + _BLOCK].ravel()
+        np.atleast_2d(map_array(path))[row : row + together, at : at + _BLOCK].ravel()
         for row in range(0, rows, together)
         for at in range(0, length, _BLOCK)
     )
     return corpus.add_ids(str(path), blocks), shape
 
 
-def add_json_lines(corpus: Corpus, path: str, field: str, raw: bool | None) -> Iterator[Document]:
-    """Each line is an object with text under `field`, or with "ids". Its "id" names it."""
-    for place, record in _records(path):
-        if isinstance(record.get(field), str):
-            document = corpus.add_text(place, [record[field]], raw)
-        elif isinstance(record.get("ids"), list):
-            document = corpus.add_ids(place, [record["ids"]])
-        elif field in record:
-            raise InputError(
-                f"{place} has {json.dumps(record[field]):.40} under {field!r}; give a string"
-            )
-        else:
-            raise InputError(
-                f"{place} has no text under {field!r} and no list under 'ids' (its keys are "
-                f"{list(record)!r:.80}); name the key with --field"
-            )
-        yield document if record.get("id") is None else replace(document, name=str(record["id"]))
+def records(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for place, line in numbered_lines(path):
+        if line := line.strip():
+            yield place, parse_json(line, place, "give one JSON object on each line")
 
 
-def _records(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def numbered_lines(path: str) -> Iterator[tuple[str, str]]:
+    """Each line after its place, as "file:3". A final newline is followed by an empty line."""
     with _open_text(path) as file:
-        for number, line in enumerate(_lines(file, _name(path)), start=1):
-            place = f"{_name(path)}:{number}"
+        for number, line in enumerate(_lines(file, name_of(path)), start=1):
             # Joining files leaves a BOM at the start of each.
-            if line := line.removeprefix("\ufeff").strip():
-                yield place, parse_json(line, place, "give one JSON object on each line")
+            yield f"{name_of(path)}:{number}", line.removeprefix("\ufeff")
 
 
 def _lines(file: IO[bytes], name: str) -> Iterator[str]:
@@ -115,7 +103,7 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     return iter(lambda: file.read(_BLOCK), b"")
 
 
-def _name(path: str) -> str:
+def name_of(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
@@ -133,12 +121,12 @@ def _open_text(path: str) -> AbstractContextManager[IO[bytes]]:
         raise InputError(f"can't read {path}: {error.strerror}; check the path") from error
 
 
-def _map_ids(path: Path) -> NDArray[Any]:
+def map_array(path: Path) -> NDArray[Any]:
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}; check the path") from error
     except Exception as error:  # its header is parsed as Python, which fails in many ways
         raise InputError(
-            f"{path} is not a whole .npy file of integers; write it with numpy.save"
+            f"{path} is not a whole .npy file of numbers; write it with numpy.save"
         ) from error
