@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from txl_export.inspection import inspect_path
     from txl_export.machine.doctor import diagnose
     from txl_export.machine.plugin_library import compile_plugin_library
+    from txl_export.outputs import Agent, Decision, Predictor, Result
     from txl_export.parity import ParityReport, check_parity, plot_parity
     from txl_export.reference import TransformerXL
     from txl_export.serving.http import ServerLimits, serve
@@ -46,6 +47,7 @@ _MODULES = {
     "engine": ("BuildProfile", "BuildResult", "build_engine"),
     "export": ("ExportResult", "export_bundle"),
     "inspection": ("inspect_path",),
+    "outputs": ("Agent", "Decision", "Predictor", "Result"),
     "parity": ("ParityReport", "check_parity", "plot_parity"),
     "reference": ("TransformerXL",),
     "serving.repository": ("package_repository",),
@@ -56,13 +58,14 @@ _MODULES = {
 }  # fmt: skip
 
 __all__ = [
-    "Backend", "BenchReport", "BuildProfile", "BuildResult", "Bundle", "CheckError", "Checkpoint",
-    "Completion", "Controls", "Distribution", "ExportResult", "InputError", "Memory", "Model",
-    "ModelConfig", "ParityReport", "Prediction", "Sampler", "Score", "ServerLimits", "State",
-    "Stream", "Suggestion", "Token", "TransformerXL", "TxlError", "UnavailableError",
-    "build_engine", "check_parity", "compile_plugin_library", "diagnose", "export_bundle",
-    "inspect_path", "load", "load_checkpoint", "package_repository", "plot_bench", "plot_parity",
-    "run_benchmark", "save_checkpoint", "serve",
+    "Agent", "Backend", "BenchReport", "BuildProfile", "BuildResult", "Bundle", "CheckError",
+    "Checkpoint", "Completion", "Controls", "Decision", "Distribution", "ExportResult",
+    "InputError", "Memory", "Model", "ModelConfig", "ParityReport", "Prediction", "Predictor",
+    "Result", "Sampler", "Score", "ServerLimits", "State", "Stream", "Suggestion", "Token",
+    "TransformerXL", "TxlError", "UnavailableError", "build_engine", "check_parity",
+    "compile_plugin_library", "diagnose", "export_bundle", "inspect_path", "load",
+    "load_checkpoint", "package_repository", "plot_bench", "plot_parity", "run_benchmark",
+    "save_checkpoint", "serve",
 ]  # fmt: skip
 
 

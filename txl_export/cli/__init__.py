@@ -24,6 +24,7 @@ COMMANDS = (
     "score",
     "suggest",
     "generate",
+    "run",
     "serve",
     "build",
     "plugin",

@@ -14,7 +14,7 @@ from txl_export.streams.beams import branch
 from txl_export.streams.cursor import Cursor
 from txl_export.streams.generation import top_of
 from txl_export.streams.stepping import check_finite, read_pieces, released
-from txl_export.text import BytePairTokenizer, WordTokenizer
+from txl_export.text import WordTokenizer
 
 MAX_SUGGESTIONS = 1_000
 
@@ -47,22 +47,22 @@ def complete_word(cursor: Cursor, typed: str, k: int) -> list[Suggestion]:
     if not isinstance(typed, str):
         raise InputError(f"what was typed is {typed!r:.40}; give a string")
     cursor.check_whole()
-    tokenizer = cursor.runner.vocabulary.tokenizer
-    letters = _LETTERS
+    vocabulary = cursor.runner.vocabulary
+    tokenizer, text = vocabulary.tokenizer, cursor.held.text + typed
     if isinstance(tokenizer, WordTokenizer):
-        letters = r"\w" if (tokenizer.raw if cursor.raw is None else cursor.raw) else r"\S"
-    # A byte pair starts with the space before its word.
-    space = " ?" if isinstance(tokenizer, BytePairTokenizer) else ""
-    text = cursor.held.text + typed
-    cut = len(text) - _run(f"{letters}*{space}", text[::-1])
-    prefix = text[cut:].lower() if getattr(tokenizer, "lower_case", False) else text[cut:]
-    if cut:
+        word = r"\w*" if (tokenizer.raw if cursor.raw is None else cursor.raw) else r"\S*"
+        length = _run(word, text[::-1])
+    elif vocabulary.lists_words:  # an event's name may hold spaces, and its encoder knows which
+        length = len(cursor.encode(typed, flush=False).held.text.lstrip())
+    else:
+        length = _run(f"{_LETTERS}*{' ?' * vocabulary.joins_spaces}", text[::-1])
+    before, prefix = text[: len(text) - length], text[len(text) - length :]
+    if before:
         cursor = cursor.fork()
         held = cursor.held._replace(text="")
-        read_pieces([cursor], [cursor.runner.encode(text[:cut], cursor.raw, held)])
-    if isinstance(tokenizer, WordTokenizer):
-        return _listed_words(cursor, prefix, k)
-    return _spelt_words(cursor, prefix, k)
+        read_pieces([cursor], [cursor.runner.encode(before, cursor.raw, held)])
+    prefix = prefix.lower() if getattr(tokenizer, "lower_case", False) else prefix
+    return (_listed_words if vocabulary.lists_words else _spelt_words)(cursor, prefix, k)
 
 
 def _listed_words(cursor: Cursor, prefix: str, k: int) -> list[Suggestion]:

@@ -9,10 +9,13 @@ from txl_export.text import (
     BytePairTokenizer,
     ByteTokenizer,
     CharacterTokenizer,
+    EventTokenizer,
+    HuggingFaceTokenizer,
     Tokenizer,
     WordTokenizer,
 )
-from txl_export.text.byte_pairs import BYTE_OF, END_OF_TEXT
+from txl_export.text.byte_pairs import END_OF_TEXT
+from txl_export.text.symbols import SymbolTable
 
 
 class Vocabulary:
@@ -20,39 +23,49 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self.unknown: str | None = None
-        self.end: str | None = None  # of a line or a document
-        self.marks: set[str] = set()
-        if isinstance(tokenizer, WordTokenizer):
-            self.unknown, self.end = tokenizer.table.unknown, tokenizer.line_end
-            self.marks = set(filter(None, (tokenizer.line_start, tokenizer.line_end)))
-        elif isinstance(tokenizer, CharacterTokenizer):
-            self.unknown = tokenizer.table.unknown
-        elif isinstance(tokenizer, BytePairTokenizer):
-            self.end, self.marks = END_OF_TEXT, {END_OF_TEXT}
+        self._table: SymbolTable | None = getattr(tokenizer, "table", None)
+        self.lists_words = isinstance(tokenizer, WordTokenizer | EventTokenizer)
+        self.unknown = self._table.unknown if self._table else None
+        self.end: str | None = getattr(tokenizer, "line_end", None)  # of a line or a document
+        if isinstance(tokenizer, BytePairTokenizer):
+            self.end = END_OF_TEXT
+        elif isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.unknown is not None:
+            self.unknown = tokenizer.token_of(tokenizer.unknown)
+        self.marks = set(filter(None, (self.end, getattr(tokenizer, "line_start", None))))
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        """Each token's bytes, for a model that spells its words out."""
+        """Each token's bytes in the middle of a text, for a model that spells its words out."""
         tokenizer = self.tokenizer
+        if isinstance(tokenizer, BytePairTokenizer | CharacterTokenizer):
+            return tokenizer.pieces
         if isinstance(tokenizer, ByteTokenizer):
-            return [bytes([value]) for value in tokenizer.values]
-        if isinstance(tokenizer, BytePairTokenizer):
-            spelt = [bytes(map(BYTE_OF.__getitem__, symbol)) for symbol in tokenizer.symbols]
-            return spelt + [b""] * tokenizer.padding
-        return [tokenizer.decode([token]).encode() for token in range(tokenizer.vocab_size)]
+            return [bytes([value]) for value in tokenizer.values] + [b""] * tokenizer.padding
+        # Alone, a token would lose the space before it.
+        return [
+            tokenizer.decode([token, token]).removeprefix(tokenizer.decode([token])).encode()
+            for token in range(tokenizer.vocab_size)
+        ]
+
+    @cached_property
+    def joins_spaces(self) -> bool:
+        """Whether a word's first token starts with the space before it."""
+        return not self.lists_words and any(p[:1] == b" " and p.strip() for p in self.pieces)
 
     @cached_property
     def names(self) -> list[str]:
-        if isinstance(self.tokenizer, WordTokenizer):
-            return self.tokenizer.table.symbols
+        if self._table and self.lists_words:
+            return self._table.symbols
+        if isinstance(self.tokenizer, HuggingFaceTokenizer):
+            return list(map(self.tokenizer.token_of, range(self.tokenizer.vocab_size)))
         return list(map(_spell, self.pieces))
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        if isinstance(self.tokenizer, WordTokenizer):
-            return self.tokenizer.table.ids
-        return {name: token for token, name in enumerate(self.names)}
+        if self._table and self.lists_words:
+            return self._table.ids
+        spelt = {name: token for token, name in enumerate(self.names)}
+        return spelt | (self._table.ids if self._table else {})
 
     def name(self, token: int) -> str:
         """A model's softmax may be padded past its vocabulary."""
