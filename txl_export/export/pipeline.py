@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from txl_export import limits
@@ -21,7 +20,7 @@ from txl_export.bundle.manifest import Source
 from txl_export.checkpoints import UNKNOWN_LENGTHS_HINT, Checkpoint, load_checkpoint
 from txl_export.checkpoints.live import unwrapped
 from txl_export.config import ModelConfig
-from txl_export.errors import CheckError, InputError
+from txl_export.errors import InputError
 from txl_export.export import verification
 from txl_export.export.graphs import write_graphs
 from txl_export.parity import ParityReport
@@ -220,9 +219,4 @@ def _write(
     recording = Recording.make(
         model, contract, scenario, functools.partial(progress, "Running the reference")
     )
-    if not all(np.isfinite(values).all() for values in (recording.outputs, recording.memory)):
-        raise CheckError(
-            "the model gives NaN or infinity even in fp32 PyTorch, so nothing was written; its "
-            "weights are far too large, as when training has diverged, so use an earlier checkpoint"
-        )
     recording.save(folder / files.RECORDING)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats, Ints
-from txl_export.errors import InputError
+from txl_export.errors import CheckError, InputError
 from txl_export.parity.expected import Expected, by_layer, pieces
 from txl_export.parity.likely import COARSE_FORMATS, LikelyText
 from txl_export.parity.scenario import Scenario
@@ -62,7 +62,6 @@ class Recording:
             favourites=np.zeros(shape, np.int64),
             nll=np.zeros(shape, np.float32),
             memory=np.zeros((*shape[:2], config.n_layers, _STATES * bool(config.mem_len), len(features)), np.float32),
-            likely=record_likely_text(model, contract) if contract.precision in COARSE_FORMATS else None,
         )  # fmt: skip
         steps = zip(
             scenario.segments(contract),
@@ -80,6 +79,13 @@ class Recording:
                 layers = by_layer(contract, in_form(model, contract, _sample_states(memory)))
                 recording.memory[index, row] = np.stack(layers)[..., features]
             progress(index + 1, len(scenario))
+        if not (np.isfinite(recording.outputs).all() and np.isfinite(recording.memory).all()):
+            raise CheckError(
+                "the model gives NaN or infinity even in fp32 PyTorch; its weights are far too "
+                "large, as when training has diverged, so export an earlier checkpoint"
+            )
+        if contract.precision in COARSE_FORMATS:
+            return replace(recording, likely=record_likely_text(model, contract))
         return recording
 
     def save(self, path: Path) -> None:
