@@ -1,0 +1,1 @@
+"""Train an agent with RLlib, and run it without Ray."""
