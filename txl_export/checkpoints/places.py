@@ -103,8 +103,10 @@ def _rank(key: str) -> tuple[int, int, int]:
 
 
 def _is_slot(name: str, names: Container[str]) -> bool:
-    """A TensorFlow optimiser keeps its state for a variable under that variable's name."""
-    return "/" in name and any(name[: end.start()] in names for end in re.finditer("/", name))
+    """A TensorFlow optimiser keeps a variable's state under that name, perhaps in its own scope."""
+    parts = name.split("/")[:_MAX_PREFIX_PARTS]
+    spans = ((start, stop) for stop in range(1, len(parts)) for start in range(stop))
+    return any("/".join(parts[start:stop]) in names for start, stop in spans)
 
 
 def _unwrapped(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -24,7 +24,7 @@ _SETTINGS = {
 def recognises(contents: Contents) -> bool:
     """Only its vocabulary's class gives it away. Without that, --corpus commu gives the events."""
     vocab, bias = contents.extras.get("vocab"), contents.tensors.get("crit.out_layers.0.bias")
-    is_its_class = isinstance(vocab, Record) and vocab.name.endswith(".dataset.BaseVocab")
+    is_its_class = isinstance(vocab, Record) and vocab.name.endswith(".BaseVocab")
     return is_its_class and bias is not None and bias.shape == (len(commu_events.events()),)
 
 
