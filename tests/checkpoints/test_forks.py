@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +59,12 @@ def test_a_language_model_with_every_bias_folded(fork, form, tmp_path):
     loaded = load_checkpoint(source, name_map=LANGUAGE_MAP, overrides=overrides)
     assert_close(in_segments(loaded, IDS), fork(IDS))
     assert (loaded.family, loaded.notes) == ("fork", ())
+
+
+def test_the_map_in_the_manual(fork):
+    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
+    names = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
+    assert_close(in_segments(load_checkpoint(fork, name_map=names), IDS), fork(IDS))
 
 
 def test_a_gated_agent_with_vectors_in_and_two_heads(tmp_path):

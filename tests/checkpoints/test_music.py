@@ -18,7 +18,7 @@ from tests.tiny import tiny_checkpoint
 from txl_export.checkpoints import load_checkpoint
 from txl_export.cli import cli
 from txl_export.errors import InputError
-from txl_export.text import EventTokenizer
+from txl_export.text import EventTokenizer, tokenizer_from_dict
 
 EVENTS = ["Bar_None", "Position_1/16", "Tempo Class_mid", *(f"Note On_{n}" for n in range(47))]
 TO_IDS = {event: i for i, event in enumerate(EVENTS)}
@@ -59,10 +59,15 @@ def test_remi_generates_events(tmp_path):
 def test_the_jazz_transformer_keeps_its_events_apart(tmp_path):
     prefix = write_remi(tmp_path / "ckpt" / "jazz-B-loss0.25", tiny_checkpoint(**REMI))
     (tmp_path / "pickles").mkdir()
+    # Its table has a row for each name, though some names share an id.
+    events = dict(enumerate(EVENTS[:40]))
+    ids = {f"Flat_{i}": i for i in range(10)} | {event: i for i, event in events.items()}
     with lost_source("build_vocab") as make:
-        vocab = pickle.dumps(make("Vocab", event2idx=TO_IDS, idx2event=dict(enumerate(EVENTS))))
+        vocab = pickle.dumps(make("Vocab", event2idx=ids, idx2event=events))
     (tmp_path / "pickles" / "remi_wstruct_vocab.pkl").write_bytes(vocab)
-    assert load_checkpoint(prefix).tokenizer.table.symbols == EVENTS
+    tokenizer = tokenizer_from_dict(load_checkpoint(prefix).tokenizer.to_dict())
+    assert tokenizer.encode("Flat_3 Note On_0").tolist() == [3, 3]
+    assert (tokenizer.vocab_size, tokenizer.decode([3])) == (50, "Note On_0")
 
 
 def test_remi_xl(tmp_path):
@@ -89,11 +94,24 @@ def test_commu(tmp_path):
         )
     assert_same(loaded := load_checkpoint(tmp_path), original)
     offsets = {
-        "EOS": 1, "Bar_None": 2, "Note On_0": 3, "Note Velocity_0": 131, "Chord_a": 195,
-        "Chord_NN": 303, "Note Duration_0": 304, "Position_1/128": 432, "BPM_120": 584,
-        "Key_cmajor": 602, "Time Signature_4/4": 627, "Pitch Range_very_low": 631,
-        "Measures_4": 638, "Instrument_0": 642, "Genre_newage": 651, "Velocity_0": 654,
-        "Track Role_main_melody": 720, "Rhythm_triplet": 728,
+        "EOS": 1,
+        "Bar_None": 2,
+        "Note On_0": 3,
+        "Note Velocity_0": 131,
+        "Chord_a": 195,
+        "Chord_NN": 303,
+        "Note Duration_0": 304,
+        "Position_1/128": 432,
+        "BPM_120": 584,
+        "Key_cmajor": 602,
+        "Time Signature_4/4": 627,
+        "Pitch Range_very_low": 631,
+        "Measures_4": 638,
+        "Instrument_0": 642,
+        "Genre_newage": 651,
+        "Velocity_0": 654,
+        "Track Role_main_melody": 720,
+        "Rhythm_triplet": 728,
     }
     assert loaded.tokenizer.encode(" ".join(offsets)).tolist() == list(offsets.values())
     torch.save(authors_state(original), tmp_path / "a.pt")

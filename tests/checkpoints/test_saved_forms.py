@@ -72,12 +72,14 @@ def test_a_module_in_any_wrappers(path, original, wrapper):
     assert_same(load_checkpoint(write_module(path, original, edit=WRAPPERS[wrapper])), original)
 
 
-def test_a_live_module_under_torch_compile(path, original):
+def test_a_compiled_module_live_and_pickled(path, original):
     def load_live(model):
-        model.layers._modules["0"] = torch.compile(model.layers._modules["0"])
-        assert_same(load_checkpoint(torch.compile(nn.DataParallel(model))), original)
+        model.layers._modules["0"] = torch.compile(model.layers._modules["0"], backend="eager")
+        compiled = torch.compile(nn.DataParallel(model), backend="eager")
+        assert_same(load_checkpoint(compiled), original)
+        return compiled
 
-    write_module(path, original, edit=load_live)
+    assert_same(load_checkpoint(write_module(path, original, edit=load_live)), original)
 
 
 def hugging_face_state(checkpoint, folder):
@@ -149,7 +151,7 @@ YAML = "model: !!python/object:argparse.Namespace\n" + "".join(
     [
         ("args.json", json.dumps(ARGUMENTS).encode("utf-16")),
         ("config.json", json.dumps({"model": ARGUMENTS}).encode()),
-        ("hparams.yaml", YAML.encode()),
+        ("hparams.yaml", YAML.replace("True", "yes").encode() + b"  activation: null"),
         ("config.yml", YAML.replace("\n", "\r\n").encode("utf-8-sig")),
         ("config.yaml", YAML.encode("utf-16")),
         ("args.pkl", pickle.dumps(argparse.Namespace(**ARGUMENTS))),
@@ -168,6 +170,19 @@ def test_an_unreadable_file_of_settings_is_named(path, original):
     torch.save(authors_state(original), path)
     path.with_name("hparams.yaml").write_text("a: [")
     assert "hparams.yaml is not valid YAML" in load_checkpoint(path).notes[0]
+
+
+def test_a_vocabulary_is_not_taken_for_settings(path, original):
+    words = {word: i for i, word in enumerate(["pre_lnorm", "mem_len", *map(str, range(2_000))])}
+    torch.save({"model": authors_state(original), "args": ARGUMENTS, "words": words}, path)
+    assert_same(load_checkpoint(path), original)
+
+
+def test_our_own_state_dict_in_a_training_dict(path):
+    original = tiny_checkpoint(activation="gelu")
+    for config in (original.config, original.config.to_dict()):
+        torch.save({"model": original.model().state_dict(), "config": config}, path)
+        assert_same(load_checkpoint(path), original)
 
 
 def test_settings_that_disagree_are_asked_for(path, original):

@@ -6,8 +6,8 @@ import sys
 import types
 import warnings
 from contextlib import contextmanager
-from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -102,7 +102,8 @@ def lost_source(module="mem_transformer"):
         vars(instance).update(attributes)
         return instance
 
-    with mock.patch.dict(sys.modules, {module: source}), warnings.catch_warnings():
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        patch.setitem(sys.modules, module, source)
         warnings.filterwarnings("ignore", "Couldn't retrieve source code")
         yield make
 

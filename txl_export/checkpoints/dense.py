@@ -37,7 +37,7 @@ def claim(claims: Claims, config: ModelConfig) -> Plan:
 
 
 def _claim_chain(claims: Claims, end: str, steps: Sequence[Step], layers: list[Dense]) -> Plan:
-    plan = {}
+    plan: Plan = {}
     for i, (step, dense) in enumerate(zip(steps, layers, strict=False)):
         widths = _widths(claims, step)
         apart = step.continues_branches

@@ -28,6 +28,7 @@ _SETTINGS_FILES = [
     for stem in ("config", "model_config", "args", "hparams", "params")
     for suffix in ("json", "yaml", "yml", "pkl", "pt")
 ]
+_MAX_ARGUMENTS = 1_000  # a larger dict is a vocabulary, whose words may be anything
 _MAX_SETTINGS_BYTES = 2**20
 _ACTIVATIONS = {
     "relu": "relu",
@@ -152,7 +153,9 @@ def _agreed(contents: Contents, settled: Settings, roots: list[Any], source: str
 def _descriptions(roots: list[Any]) -> Iterator[Settings]:
     for root in roots:
         for _, value in walk(root):
-            if not is_module(value) and _TELLTALES & (found := _settings(fields_of(value))).keys():
+            fields = fields_of(value)
+            is_candidate = len(fields) <= _MAX_ARGUMENTS and not is_module(value)
+            if is_candidate and _TELLTALES & (found := _settings(fields)).keys():
                 yield found
 
 

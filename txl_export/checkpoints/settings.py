@@ -39,6 +39,8 @@ _ALIASES = {
 _KEYS = (*_ALIASES, *_FIELDS, *_UPSTREAM_ONLY, "weights_key")  # the last picks a model in a file
 # A number or a switch that a script saved as text.
 _QUOTED = re.compile(r"(?ai)true|false|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d+)?")
+# YAML's other words for those, and for no value.
+_WORDS = {"yes": True, "no": False, **dict.fromkeys(("", "~", "null", "none"))}
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,11 @@ def settings_among(values: Mapping[Any, Any]) -> Settings:
     settings: Settings = {}
     for key in filter(values.__contains__, _KEYS):
         value = python_value(values[key])
+        value = fields_of(value).get("_val", value)  # where OmegaConf keeps it
+        if isinstance(value, str):
+            value = _WORDS.get(value.strip().lower(), value.strip())
         with suppress(InputError):
-            settings |= settings_from({key: fields_of(value).get("_val", value)})  # OmegaConf's
+            settings |= settings_from({key: value})
     return settings
 
 

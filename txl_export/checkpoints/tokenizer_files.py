@@ -74,7 +74,7 @@ def is_for_library(path: Path, *, closes_documents: bool) -> bool:
         return False
     if name := _class_of(read_settings(path.parent)[0]):
         return name != "TransfoXL"
-    words = set(read_lines(path))
+    words = set(map(str.strip, read_lines(path)))
     return {"[UNK]", "[CLS]"} <= words and not {"<eos>", "<S>"} & words
 
 
@@ -93,12 +93,13 @@ def read_tokenizer(path: Path, size: int) -> tuple[HuggingFaceTokenizer, int]:
         own = {token["id"]: _FLAGS | token for token in definition.get("added_tokens") or ()}
         tokens = own | added if definition.pop("is_slow", False) else added | own
         # An added token has an id in the model only if the embedding was resized for it.
-        kept = [tokens[i] | {"id": i} for i in sorted(tokens) if i < size]
+        kept: list[Json] = [tokens[i] | {"id": i} for i in sorted(tokens) if i < size]
     except (AttributeError, LookupError, TypeError) as error:
         raise InputError(f"{path} is not a tokenizer's definition; restore it") from error
     tokenizer = HuggingFaceTokenizer(definition | {"added_tokens": kept}, size)
     for token in kept:
-        if tokenizer.id_of(token["content"]) != token["id"]:
+        # The library numbers new tokens itself, so a gap would shift them.
+        if token["id"] not in own and tokenizer.id_of(token["content"]) != token["id"]:
             raise InputError(
                 f"the added token {token['content'][:40]!r} has id {token['id']:,}, which doesn't "
                 f"fit the vocabulary in {path}; save the tokenizer again"

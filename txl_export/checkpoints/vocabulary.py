@@ -9,7 +9,7 @@ from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.vocabulary_files import Symbols, Vocabulary, read_vocabulary
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.text import BytePairTokenizer, Tokenizer, WordTokenizer
+from txl_export.text import BytePairTokenizer, EventTokenizer, Tokenizer, WordTokenizer
 from txl_export.text.corpora import corpus_tokenizer, guess_corpus, line_marks, padded, spelt
 
 # Transformer-XL's own come first, in the order that its tokenizer prefers.
@@ -92,6 +92,8 @@ def _from_symbols(
 ) -> Tokenizer:
     if options.corpus is None and found.corpus is None and (moses or found.is_hugging_face):
         return _transfo_xl_tokenizer(path, found, size, options)
+    if found.aliases and len(found.symbols) <= size <= len(found.symbols) + len(found.aliases):
+        return EventTokenizer(padded(found.symbols, size), found.aliases)
     _check_size(path, len(found.symbols), size, options)
     if options.corpus:
         return corpus_tokenizer(found.symbols, options.corpus, None, found.unknown, size)

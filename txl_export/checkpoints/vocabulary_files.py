@@ -1,7 +1,7 @@
 """The forms in which upstream saves a vocabulary: pickles, JSON and lists of words."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ class Symbols:
     lower_case: bool | None = None
     is_hugging_face: bool = False
     added: tuple[str, ...] = ()  # tokens that Hugging Face's tokenizer never splits
+    aliases: dict[str, str] = field(default_factory=dict)  # other names for events
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,23 @@ def read_vocabulary(path: Path) -> Vocabulary:
         return Vocabulary(path, _from_word_list(path))
     saved = TorchFile(path).root
     # REMI saves a pair of dicts, to ids and back, and the Jazz Transformer an object with both.
-    pair = saved if isinstance(saved, tuple | list) and len(saved) == 2 else [None]
-    if events := fields_of(pair[0]) or fields_of(fields_of(saved).get("event2idx")):
-        return Vocabulary(path, Symbols(_symbols_of(path, events), corpus="events"))
+    pair = [fields_of(saved).get(name) for name in ("event2idx", "idx2event")]
+    if isinstance(saved, tuple | list) and len(saved) == 2:
+        pair = list(saved)
+    to_ids, to_events = map(fields_of, pair)
+    if to_ids and to_events:
+        return Vocabulary(path, _events(path, to_ids, to_events))
     return pickled_vocabulary(path, saved)
+
+
+def _events(path: Path, to_ids: dict[Any, Any], to_events: dict[Any, Any]) -> Symbols:
+    """An id may have several names, and the model has a row for every name all the same."""
+    events = _symbols_of(path, to_events)
+    ids = {_as_text(path, name): python_value(index) for name, index in to_ids.items()}
+    if not all(type(index) is int and 0 <= index < len(events) for index in ids.values()):
+        raise _no_vocabulary(path)
+    aliases = {name: events[index] for name, index in ids.items() if events[index] != name}
+    return Symbols(events, corpus="events", aliases=aliases)
 
 
 def pickled_vocabulary(path: Path, saved: object) -> Vocabulary:

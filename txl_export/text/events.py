@@ -1,20 +1,29 @@
 """Music models, whose tokens are named events such as "Note On_60"."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from txl_export.errors import InputError
 from txl_export.text.symbols import LineEncoder, SymbolTable, WhitespaceSplitter, checked_id
 from txl_export.text.tokenizer import Decoder, Encoder, Tokenizer
 
 
 class EventTokenizer(Tokenizer):
-    """Reads events with any whitespace between them, and writes one on each line."""
+    """Reads events with any whitespace between them, and writes one on each line.
+
+    `aliases` gives the event for each other spelling, as for a sharp and the flat above it.
+    """
 
     kind = "events"
 
-    def __init__(self, symbols: Sequence[str]) -> None:
+    def __init__(self, symbols: Sequence[str], aliases: Mapping[str, str] | None = None) -> None:
         self.table = SymbolTable(symbols)
+        if not isinstance(aliases, Mapping | None):
+            raise InputError("the vocabulary's aliases are not a JSON object; restore the file")
+        self.aliases = {
+            name: str(self.table.member(event)) for name, event in (aliases or {}).items()
+        }
 
     @property
     def vocab_size(self) -> int:
@@ -22,7 +31,8 @@ class EventTokenizer(Tokenizer):
 
     @cached_property
     def by_words(self) -> dict[tuple[str, ...], str]:
-        return {tuple(symbol.split()): symbol for symbol in reversed(self.table.symbols)}
+        events = self.aliases | {symbol: symbol for symbol in reversed(self.table.symbols)}
+        return {tuple(name.split()): event for name, event in events.items()}
 
     @cached_property
     def beginnings(self) -> set[tuple[str, ...]]:
@@ -36,7 +46,7 @@ class EventTokenizer(Tokenizer):
         return _EventDecoder(self.table.symbols)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"kind": self.kind, "symbols": self.table.symbols}
+        return {"kind": self.kind, "symbols": self.table.symbols, "aliases": self.aliases}
 
 
 class _EventSplitter:

@@ -45,7 +45,12 @@ class HuggingFaceTokenizer(Tokenizer):
         model = dict(definition["model"])
         if model.get("dropout"):
             model["dropout"] = None
-        self.definition = {**definition, "model": model, "truncation": None, "padding": None}
+        self.definition: dict[str, Any] = {
+            **definition,
+            "model": model,
+            "truncation": None,
+            "padding": None,
+        }
         self._size = limits.check_range("the vocabulary's size", size, 1, limits.MAX_VOCAB)
 
     @property

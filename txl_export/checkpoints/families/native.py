@@ -5,6 +5,7 @@ from typing import Any, get_args
 from txl_export.checkpoints.checkpoint import Checkpoint, LengthsOrigin
 from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.contents import Contents
+from txl_export.checkpoints.formats.nests import walk
 from txl_export.checkpoints.formats.pickles import fields_of
 from txl_export.checkpoints.settings import Options, build_config, settings_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
@@ -59,7 +60,9 @@ def load(contents: Contents, options: Options) -> Checkpoint:
 
 
 def _record(contents: Contents) -> dict[str, Any]:
-    """The reference model, live or pickled whole, carries its config."""
-    if model := fields_of(fields_of(contents.modules.get("")).get("config")):
-        return {"format": FORMAT, "version": VERSION, "lengths": "evaluation", "model": model}
+    """The reference model carries its config, and a training script may save it with the weights."""
+    attributes = fields_of(contents.modules.get(""))
+    for _, value in walk([attributes, contents.extras]):
+        if (model := fields_of(value)).keys() >= {"n_layers", "inclusive_window"}:
+            return {"format": FORMAT, "version": VERSION, "lengths": "evaluation", "model": model}
     return contents.config

@@ -53,8 +53,9 @@ def pickled_array(value: object) -> PickledArray | None:
     match dtype:
         case Record(args=(str(code), *_), state=(_, "<" | ">" | "|" as ends, *_)):
             if _NUMBERS.fullmatch(code) and all(map(is_count, shape)):
-                order = "F" if fortran else "C"
-                return PickledArray(shape, np.dtype(ends + code), order, data, as_text)
+                return PickledArray(
+                    shape, np.dtype(ends + code), "F" if fortran else "C", data, as_text
+                )
     return None
 
 
