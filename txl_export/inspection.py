@@ -37,6 +37,7 @@ def inspect_path(source: str | os.PathLike[str], **loading: Any) -> dict[str, An
         "parameters": config.n_parameters,
         "vocabulary": checkpoint.tokenizer.kind if checkpoint.tokenizer else None,
         "config": config.to_dict(),
+        **({"task": checkpoint.task} if checkpoint.task else {}),
         "notes": list(checkpoint.notes),
         # What a default export would have. Without a memory length it has no shape yet.
         **({} if checkpoint.lengths == "unknown" else graph),

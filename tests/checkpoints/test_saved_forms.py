@@ -212,6 +212,18 @@ def test_numpy_arrays_of_any_size(tmp_path, protocol):
     assert_same(load_checkpoint(tmp_path / "a.pkl"), original)
 
 
+def test_what_lies_beside_the_model_is_named(path, original):
+    beside = {
+        "memory": {"weight": torch.ones(2)},
+        "spectrum": torch.ones(2),
+        "rng_state": torch.ones(2),
+    }
+    torch.save({"model": authors_state(original), "args": ARGUMENTS} | beside, path)
+    assert load_checkpoint(path).notes == (
+        "These tensors are not used: 'memory.weight', 'spectrum'.",
+    )
+
+
 def test_one_of_several_models(path, original):
     other = tiny_checkpoint(1, **AUTHORS, **ADAPTIVE, pre_norm=True)
     models = {"ema": authors_state(other), "args": ARGUMENTS}

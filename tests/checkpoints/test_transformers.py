@@ -56,6 +56,13 @@ def test_decoding_one_id_at_a_time(saved, name):
     assert tokenizer.decode(expected["ids"]) == whole
 
 
+def test_text_after_a_prompt_that_ends_in_a_split_character(saved):
+    tokenizer = load_checkpoint(saved["gpt2"][0]).tokenizer
+    decoder, last = tokenizer.decoder(), int(tokenizer.encode("😀")[-1])
+    decoder.feed(last)
+    assert "".join(map(decoder.feed, tokenizer.encode("😀 the").tolist())) == "😀 the"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", ["bert", "gpt2", "unigrams"])
 def test_a_folder_that_windows_saved_again(saved, name, encoding, tmp_path):

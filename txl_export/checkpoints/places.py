@@ -18,7 +18,8 @@ from txl_export.errors import InputError
 _USUAL_KEYS = ("model_state", "state_dict", "model_state_dict", "model", "net", "transformer")
 # Entries of a training state that no model reads.
 _TRAINING_STATE = re.compile(
-    r"(?i)[^./]*(optim|sched|rng|random|scaler|callbacks|loops|config|spec)[^./]*\.|(amp|mem\w*)\."
+    r"(?i)(\w*_)?(optim(i[sz]ers?)?|schedulers?|rng|random_state|scaler|amp|callbacks|loops|mems"
+    r"|memory|configs?|policy_spec)(_state\w*|_variables)?(\.(?!(.*\.)?(weight|bias)$)|$)"
 )
 _MAX_PREFIX_PARTS = 12
 _MAX_SHOWN = 12

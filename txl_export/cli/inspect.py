@@ -24,6 +24,7 @@ _CONVENTIONS = (
 @json_option
 def inspect(path: str, as_json: bool, **loading: Any) -> None:
     """Describe a checkpoint, a bundle or an engine."""
+    from txl_export.config import ModelConfig
     from txl_export.inspection import inspect_path
 
     facts = inspect_path(path, **loading)
@@ -39,8 +40,12 @@ def inspect(path: str, as_json: bool, **loading: Any) -> None:
     if config:
         lengths = {name: config.pop(name) for name in _LENGTHS}
         conventions = {name: config.pop(name) for name in _CONVENTIONS}
+        chosen = ModelConfig.from_dict(config | lengths | conventions).options()
+        differences = {name: _shown(name, config.pop(name)) for name in chosen}
         print_fields("Sizes", {name: _shown(name, value) for name, value in config.items()})
         print_fields("Conventions", conventions)
+        if differences:
+            print_fields("Options", differences)
         if facts.get("lengths_origin") != "unknown":
             print_fields("Lengths", lengths)
     for name, specs in tensors.items():

@@ -163,6 +163,8 @@ class _Decoder(Decoder):
     def finish(self) -> str:
         before, whole = self._text(self._given), self._text(self._given + self._held)
         text = whole[len(before) :] if whole.startswith(before) else self._text(self._held)
+        if not self._given and len(self._held) > 1:  # a prompt's last token may end a character
+            text = text.lstrip("\ufffd")
         self._given, self._held = self._held, []
         return text
 
