@@ -75,7 +75,9 @@ def run_benchmark(
     sweep.run()
     if not sweep.rows:
         raise sweep.untimed[0].error
-    rows = [replace(row, earlier=earlier and earlier.find(row.settings)) for row in sweep.rows]
+    rows = sweep.rows
+    if earlier:
+        rows = [replace(row, earlier=earlier.find(row.settings)) for row in rows]
     machine = describe_machine() | {"threads": max(plan.threads)}
     remarks = {
         "PyTorch isn't installed, so there is no eager baseline.": eager and not sweep.eager,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from txl_export.backends import Backend
 from txl_export.bundle import Contract
@@ -54,7 +55,7 @@ class LikelyText:
         )  # fmt: skip
 
 
-def _divergences(contract: Contract, got: Floats, wanted: Floats) -> Floats:
+def _divergences(contract: Contract, got: Floats, wanted: Floats) -> NDArray[np.float64]:
     difference = got.astype(np.float64) - wanted
     if contract.output != "log_probs":
         return np.square(difference) / (np.square(wanted).mean() or 1.0)
