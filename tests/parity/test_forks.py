@@ -106,6 +106,25 @@ def test_a_module_is_checked_at_its_own_lengths_however_it_is_held(make):
     assert (result.against.passed, result.bundle.contract.config.mem_len) == (True, 20)
 
 
+class Shuffling(torch.nn.Module):
+    """Like upstream's adaptive softmax, it returns losses out of order unless asked."""
+
+    def forward(self, losses, target, keep_order=False):
+        return losses if keep_order else losses.flip(0)
+
+
+def test_nvidias_way_of_calling_and_losses_out_of_order():
+    class Stacked(LanguageModel):
+        def forward(self, data, target, mems):
+            losses, *mems = super().forward(data, target, *([] if mems is None else mems))
+            return self.order(losses, target), torch.stack(mems)
+
+    module = Stacked().randomised()
+    module.order = Shuffling()
+    assert export_bundle(module, "b").against.passed
+    assert not module.order._forward_pre_hooks
+
+
 def test_either_order_of_axes():
     module = Critic(batch_first=True).randomised()
     assert export_bundle(module, "b", name_map=dict(Critic.MAP)).against.passed

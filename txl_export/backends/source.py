@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from txl_export.bundle import Bundle
 from txl_export.config import weight_table
@@ -19,9 +17,18 @@ if TYPE_CHECKING:
 def load_source(bundle: Bundle, location: str | os.PathLike[str] | None = None) -> Checkpoint:
     """The bundle's checkpoint, at its lengths: from `location`, or from where export found it."""
     require("torch", "the eager reference")
+    from txl_export.checkpoints import load_checkpoint
+
     source = bundle.manifest.source
+    options = source.options
     try:
-        checkpoint = _load(location or source.location, source.options)
+        checkpoint = load_checkpoint(
+            location or source.location,
+            config=options.get("config") or None,
+            overrides=options.get("overrides"),
+            name_map=options.get("name_map"),
+            with_tokenizer=False,
+        )
     except InputError as error:
         if location:
             raise
@@ -46,24 +53,3 @@ def at_lengths_of(bundle: Bundle, checkpoint: Checkpoint) -> Checkpoint:
         )
     lengths = config.segment_len, config.mem_len, config.clamp_len, config.same_length
     return checkpoint.with_config(checkpoint.config.with_lengths(*lengths))
-
-
-def reload_source(
-    checkpoint: Checkpoint, changes: Mapping[str, Any], origin: Any = None
-) -> Checkpoint:
-    """As it was loaded, but with more overrides. `origin` is its module, if it came from one."""
-    overrides = {**checkpoint.options.get("overrides", {}), **changes}
-    place = checkpoint.source if origin is None else origin
-    return _load(place, checkpoint.options | {"overrides": overrides})
-
-
-def _load(place: Any, options: Mapping[str, Any]) -> Checkpoint:
-    from txl_export.checkpoints import load_checkpoint
-
-    return load_checkpoint(
-        place,
-        config=Path(options["config"]) if options.get("config") else None,
-        overrides=options.get("overrides"),
-        name_map=options.get("name_map"),
-        with_tokenizer=False,
-    )

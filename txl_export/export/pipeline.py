@@ -13,7 +13,6 @@ from torch import nn
 
 from txl_export import limits
 from txl_export.backends.fused import obstacle
-from txl_export.backends.source import reload_source
 from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.contract import InputKind, MemoryForm, OutputKind, Precision
 from txl_export.bundle.manifest import Source
@@ -136,14 +135,12 @@ def export_bundle(
                 "see --clamp-len and --same-length."
             )
         progress("Comparing with your code", 0, 1)
-        agreement, reload = None, functools.partial(reload_source, checkpoint, origin=module)
+        agreement = None
         if own:
-            agreement = verification.check_file(checkpoint, contract, own, reload)
+            agreement = verification.check_file(checkpoint, contract, own)
         elif module is not None:
             exactness = tolerance if precision == "fp32" else None
-            found = verification.check_module(
-                unwrapped(module), checkpoint, lengths, exactness, reload
-            )
+            found = verification.check_module(unwrapped(module), checkpoint, lengths, exactness)
             if isinstance(found, Agreement):
                 agreement = found
             else:
@@ -155,7 +152,7 @@ def export_bundle(
         )  # fmt: skip
         _write(checkpoint.with_config(lengths), contract, draft, progress)
         task = checkpoint.task
-        del checkpoint, reload  # so that the reference and the runtime are never in memory together
+        del checkpoint  # so that the reference and the runtime are never in memory together
         sealed = Bundle.seal(draft, contract, source, tolerance, task)
         reports = verification.check_backends(sealed, progress)
         if files.FUSED in sealed.manifest.files and (cause := obstacle(sealed)):

@@ -19,17 +19,14 @@ from txl_export.parity.agreement import Agreement, judge_reference
 from txl_export.parity.coverage import cpu_backends
 from txl_export.parity.modules import record_module
 from txl_export.parity.scenario import TURNOVERS, Scenario
-from txl_export.parity.search import Reload
 from txl_export.progress import StageProgress
 
 _FULL_CHECK_FLOPS = 3e12  # about half a minute of the reference on a small CPU
 _FULL_CHECK_SCORES = 3e8  # likewise for attention, which dominates in a narrow model
 
 
-def check_file(
-    checkpoint: Checkpoint, contract: Contract, own: OwnOutputs, reload: Reload | None
-) -> Agreement:
-    agreement = judge_reference(checkpoint.with_config(contract.config), contract, own, reload)
+def check_file(checkpoint: Checkpoint, contract: Contract, own: OwnOutputs) -> Agreement:
+    agreement = judge_reference(checkpoint.with_config(contract.config), contract, own)
     if not agreement.passed:
         raise CheckError(f"nothing was written, because {agreement.summary}")
     return agreement
@@ -37,7 +34,6 @@ def check_file(
 
 def check_module(
     module: nn.Module, checkpoint: Checkpoint, exported: ModelConfig, tolerance: float | None,
-    reload: Reload | None,
 ) -> Agreement | str:  # fmt: skip
     """The agreement, or a note on why the module couldn't be called.
 
@@ -49,17 +45,18 @@ def check_module(
     if not checkpoint.has_head:
         contract = replace(contract, output="hidden")
     try:
-        own = replace(record_module(module, contract), tolerance=tolerance)
+        own = record_module(module, contract, checkpoint.task.get("pooling", "last"))
     except Exception as error:  # it is the user's code, which may raise anything
         return (
             f"The module was not checked against its own outputs: calling it failed with "
             f"{error!r:.200}. Record them yourself, and give against=."
         )
+    own = replace(own, tolerance=tolerance)
     if itself.config != exported:
-        agreement = judge_reference(as_exported, contract, own, reload, search=False)
+        agreement = judge_reference(as_exported, contract, own, search=False)
         if agreement.passed:
             return agreement
-    agreement = judge_reference(itself, contract, own, reload)
+    agreement = judge_reference(itself, contract, own)
     if not agreement.passed:
         python = (
             f" (in Python, add {agreement.settings[0]} to overrides)" if agreement.settings else ""

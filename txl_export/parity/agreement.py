@@ -17,7 +17,6 @@ from txl_export.parity.against import OWN_TOLERANCE, OwnOutputs
 
 if TYPE_CHECKING:
     from txl_export.checkpoints import Checkpoint
-    from txl_export.parity.search import Reload
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,8 @@ class Agreement:
 
 
 def judge_reference(
-    checkpoint: Checkpoint, contract: Contract, own: OwnOutputs, reload: Reload | None,
-    *, search: bool = True,
-) -> Agreement:  # fmt: skip
+    checkpoint: Checkpoint, contract: Contract, own: OwnOutputs, *, search: bool = True
+) -> Agreement:
     """In fp32, whatever the bundle's precision, so that rounding can't hide a wrong setting."""
     from txl_export.parity.live import as_backend
     from txl_export.parity.search import search_settings
@@ -73,7 +71,7 @@ def judge_reference(
     if slip := _slip_in_recording(own, got, tolerance):
         return replace(agreement, remedy=slip)
     row = int(errors.max(axis=(1, 2)).argmax())
-    if found := search_settings(checkpoint, contract, own, tolerance, row, reload):
+    if found := search_settings(checkpoint, contract, own, tolerance, row):
         remedy = f"they match if you export with {', or with '.join(map(as_flags, found))}"
     else:
         position = int((errors[row].max(axis=-1) > tolerance).argmax())

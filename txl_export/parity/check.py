@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from txl_export.backends import Backend, open_backend
-from txl_export.backends.source import at_lengths_of, load_source, reload_source
+from txl_export.backends.source import at_lengths_of, load_source
 from txl_export.backends.validation import check_ids
 from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.memory import Ints
@@ -162,5 +161,5 @@ def _judge(
     """The reference first, since only it can find a wrong setting."""
     if loaded is None:
         return [judge_backend(backend, own, tolerance, alone=True)]
-    first = judge_reference(loaded, bundle.contract, own, functools.partial(reload_source, loaded))
+    first = judge_reference(loaded, bundle.contract, own)
     return [first, judge_backend(backend, own, tolerance, alone=False)] if first.passed else [first]

@@ -20,8 +20,11 @@ from txl_export.reference import TransformerXL
 _LONGEST_SEGMENT, _MOST_TOKENS = 64, 8192
 
 
-def record_module(module: nn.Module, contract: Contract) -> OwnOutputs:
-    """One stream, long enough to refill the memory. Whatever the module raises is passed on."""
+def record_module(module: nn.Module, contract: Contract, pooling: str = "last") -> OwnOutputs:
+    """One stream, long enough to refill the memory. Whatever the module raises is passed on.
+
+    `pooling` says which position a classifier's one answer for a segment belongs to.
+    """
     config = contract.config
     length = min(max(config.segment_len, 2), _LONGEST_SEGMENT)
     count = min(config.mem_len, _MOST_TOKENS) // length + 3
@@ -40,10 +43,12 @@ def record_module(module: nn.Module, contract: Contract) -> OwnOutputs:
             step, memory = call(inputs, targets, types, memory if config.mem_len else None)
             steps.append(step.float().numpy())
 
-    # A classifier answers only for each segment's last position.
+    count_answered = steps[0].shape[1]
+    if count_answered < length and pooling not in ("first", "last"):
+        raise ValueError(f"it gives only the {pooling} of its positions' outputs")
     values = np.zeros((count, length, steps[0].shape[-1]), np.float32)
     known = np.zeros(values.shape, bool)
-    answered = np.s_[:, -steps[0].shape[1] :]
+    answered = np.s_[:, :count_answered] if pooling == "first" else np.s_[:, -count_answered:]
     values[answered], known[answered] = np.concatenate(steps), True
     shape = (1, count * length, -1)
     return OwnOutputs(
@@ -87,7 +92,11 @@ class _Call:
         if self._spreads_memory:
             nested = len(results) == 1 and isinstance(results[0], list | tuple)
             return values, results[0] if nested else results
-        return values, results[0] if results else None
+        memory = results[0] if results else None
+        if "use_mems" in self._names and not self._module.config.mem_len:  # type: ignore[union-attr]
+            # XLNet's memory then grows without bound, which no bundle's does.
+            memory = [states[-self._contract.config.mem_len :] for states in memory or []]
+        return values, memory
 
     def _forward(
         self, inputs: Tensor, targets: Tensor | None, types: Tensor | None, memory: Any

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import heapq
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 import numpy as np
-from torch import Tensor
 
 from txl_export.bundle import Contract
 from txl_export.checkpoints import Checkpoint
@@ -22,8 +20,6 @@ from txl_export.parity.live import as_backend
 from txl_export.reference import TransformerXL
 
 Changes = dict[str, Any]
-# Loads the checkpoint again with more overrides, for a setting that brings weights of its own.
-Reload = Callable[[Changes], Checkpoint]
 
 _SWITCHES = (
     "pre_norm", "final_norm", "scale_embeddings", "attention_relu", "feed_forward_relu",
@@ -47,15 +43,14 @@ class _Trial:
 
 
 def search_settings(
-    checkpoint: Checkpoint, contract: Contract, own: OwnOutputs, tolerance: float, row: int,
-    reload: Reload | None,
+    checkpoint: Checkpoint, contract: Contract, own: OwnOutputs, tolerance: float, row: int
 ) -> list[Changes]:  # fmt: skip
     """Sets of changes that each match, smallest first. `row` is one that misses as things stand.
 
     It goes on from the nearest trial so far, one change at a time. A trial stops at its first miss,
     so most cost a single segment.
     """
-    trials = _Trials(checkpoint, contract, own, tolerance, row, reload)
+    trials = _Trials(checkpoint, contract, own, tolerance, row)
     start, deadline = checkpoint.config, time.monotonic() + _MOST_SECONDS
     nearest, tried = [trial] if (trial := trials.run(start)) else [], {start}
     while nearest and len(tried) < _MOST_TRIALS and time.monotonic() < deadline:
@@ -77,18 +72,15 @@ def search_settings(
 class _Trials:
     def __init__(
         self, checkpoint: Checkpoint, contract: Contract, own: OwnOutputs, tolerance: float,
-        row: int, reload: Reload | None,
+        row: int,
     ) -> None:  # fmt: skip
         self._checkpoint, self._contract, self._own = checkpoint, contract, own
-        self._tolerance, self._reload = tolerance, reload
+        self._tolerance = tolerance
         self._rows = [row, *(other for other in range(len(own.values)) if other != row)]
 
     def run(self, config: ModelConfig) -> _Trial | None:
-        """None if these settings can't be run."""
-        own, names = self._own, weight_table(config).keys()
-        weights: Mapping[str, Tensor] = self._checkpoint.weights
-        if not names <= weights.keys():
-            weights = self._with_final_norm
+        """None if these settings need weights that the checkpoint lacks."""
+        own, names, weights = self._own, weight_table(config).keys(), self._checkpoint.weights
         if not names <= weights.keys():
             return None
         model = TransformerXL.from_weights(config, {name: weights[name] for name in names})
@@ -111,13 +103,6 @@ class _Trials:
             if without and (trial := self.run(without)) and not trial.segments_left:
                 config = without
         return _changes(start, config)
-
-    @functools.cached_property
-    def _with_final_norm(self) -> Mapping[str, Tensor]:
-        try:
-            return self._reload({"final_norm": True}).weights if self._reload else {}
-        except InputError:
-            return {}
 
 
 def _neighbours(trial: _Trial, own: OwnOutputs) -> Iterator[ModelConfig]:
