@@ -217,6 +217,8 @@ def _call(function: Record, args: tuple[Any, ...]) -> object:
         raise TypeError
     if function.name == "copyreg._reconstructor":
         return Record(args[0].name, items=args[2] if isinstance(args[2], dict) else None)
+    if function.name.endswith(".OptimizedModule") and args:  # torch.compile's wrapper
+        return Record(function.name, state={"_modules": {"_orig_mod": args[0]}})
     if function.name not in _MAPPINGS:
         return Record(function.name, args)
     content = args[0] if args else None
