@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from txl_export.bundle.memory import Floats, Ints, Memory
 from txl_export.errors import InputError
 
 _REMEDY = "end some streams, or use a shorter memory"
+_ALWAYS_FITS = 2**26  # bytes; asking the system on every step would slow a small model
 
 
 @dataclass(slots=True)
@@ -68,6 +69,7 @@ class Pool(ABC):
         self._free: list[int] = []
         self._abandoned: deque[tuple[int, int]] = deque()
         self._numbered = self._states = 0
+        self._fresh, self._full_after = Memory.fresh(contract), contract.config.mem_len
         _POOLS.add(self)
 
     def __len__(self) -> int:
@@ -78,26 +80,30 @@ class Pool(ABC):
         """What one slot holds once its memory is full."""
         return self.contract.state_bytes
 
+    @functools.cached_property
+    def _bytes_per_state(self) -> int:
+        return self.state_bytes // self.contract.capacity
+
     def take(self, memory: Memory | None = None) -> Slot:
         """A slot that holds a copy of this memory, or a fresh one."""
         if memory is None:
-            memory = Memory.fresh(self.contract)
+            memory = self._fresh
         else:
             check_memory(self.contract, memory)
-        with self._turn():
+        with self._turn(), self._lock:
             slot = self._new_slot(int(memory.seen))
             self._put(slot.index, memory)
         return slot
 
     def fork(self, source: Slot) -> Slot:
-        with self._turn():
+        with self._turn(), self._lock:
             slot = self._new_slot(source.seen)
             self._copy(source.index, slot.index, source.seen)
         return slot
 
     def memory(self, slot: Slot) -> Memory:
         """A copy, on the host."""
-        with self._turn():
+        with self._turn(), self._lock:
             return self._get(slot.index, slot.seen)
 
     def step(
@@ -105,13 +111,13 @@ class Pool(ABC):
         targets: Ints | None = None, token_types: Ints | None = None,
     ) -> Prediction:  # fmt: skip
         """Advance distinct slots by one segment, which the caller has checked."""
-        remembered, counts = self.contract.remembered, lengths.tolist()
-        indices, seen = [slot.index for slot in slots], [slot.seen for slot in slots]
-        growth = sum(remembered(s + n) - remembered(s) for s, n in zip(seen, counts, strict=True))
-        with self._turn():
+        counts, seen = lengths.tolist(), [slot.seen for slot in slots]
+        step = Step([slot.index for slot in slots], seen, segment, lengths, targets, token_types)
+        growth = self._growth(seen, counts) if min(seen) < self._full_after else 0
+        with self._turn(), self._lock:
             if growth:
                 self._check_room(len(self), self._states + growth)
-            prediction = self._step(Step(indices, seen, segment, lengths, targets, token_types))
+            prediction = self._step(step)
             self._states += growth
             for slot, count in zip(slots, counts, strict=True):
                 slot.seen += count
@@ -150,8 +156,9 @@ class Pool(ABC):
 
     def _check_room(self, slots: int, states: int) -> None:
         """Host memory is taken as streams age, so a slot is charged for the states that it holds."""
-        needed = states * self.state_bytes // self.contract.capacity
-        limits.check_fits(f"the state of {slots:,} streams", needed, _REMEDY)
+        needed = states * self._bytes_per_state
+        if needed > _ALWAYS_FITS:
+            limits.check_fits(f"the state of {slots:,} streams", needed, _REMEDY)
 
     def _new_slot(self, seen: int) -> Slot:
         self._sweep()
@@ -168,18 +175,12 @@ class Pool(ABC):
         self._abandoned.append((index, seen))
         self._sweep_if_free()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Whoever ends a turn frees the slots that were abandoned during it."""
-        try:
-            with self._lock:
-                yield
-        except MemoryError as error:
-            raise InputError(
-                f"there is no memory left for {len(self):,} streams; {_REMEDY}"
-            ) from error
-        finally:
-            self._sweep_if_free()
+    def _growth(self, seen: list[int], counts: list[int]) -> int:
+        remembered = self.contract.remembered
+        return sum(remembered(s + n) - remembered(s) for s, n in zip(seen, counts, strict=True))
+
+    def _turn(self) -> _Turn:
+        return _Turn(self)
 
     def _sweep_if_free(self) -> None:
         if self._abandoned and self._lock.acquire(blocking=False):
@@ -194,6 +195,25 @@ class Pool(ABC):
             self._states -= self.contract.remembered(seen)
             self._drop(index)
             heapq.heappush(self._free, index)
+
+
+class _Turn:
+    """Goes around a pool's lock, and frees the slots that were abandoned while it was held."""
+
+    __slots__ = ("_pool",)
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._pool._sweep_if_free()
+        if isinstance(error, MemoryError):
+            raise InputError(
+                f"there is no memory left for {len(self._pool):,} streams; {_REMEDY}"
+            ) from error
 
 
 _POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -29,7 +29,7 @@ class FusedPool(Pool):
         return self._model.stream_bytes
 
     def peek(self, slot: Slot, segment: Ints, lengths: Ints, targets: Ints) -> Floats:
-        with self._turn():
+        with self._turn(), self._lock:
             prediction = self._run(Step([slot.index], [slot.seen], segment, lengths, targets), True)
         return prediction.nll()
 

@@ -10,68 +10,24 @@
 namespace txl {
 namespace {
 
-// A head's floats in the memory's format, side by side, and their scale.
-float encode(const AttentionShape& s, const float* source, float* padded, char* out) {
-  const int width = round_up(s.d_head, kLane);
-  if (width != s.d_head) {
-    memset(padded + width - kLane, 0, 4 * kLane);
-    source = static_cast<float*>(memcpy(padded, source, 4 * s.d_head));
-  }
-  F size{}, poison{};
-  for (int i = 0; i < width; i += W) {
-    F x = load<F>(source + i);
-    if (s.format == Format::kFloat32) store(out + 4 * i, x);
-    if (s.format == Format::kFloat16) store(out + 2 * i, to_float16(x));
-    if (s.format == Format::kBfloat16) store(out + 2 * i, to_bfloat16(x));
-    size = larger(size, larger(x, -x)), poison += x;
-  }
-  if (s.format != Format::kScaledInt8) return 1;
-  const float scale = most(max_of(size) / 127, 1e-30f);
-  for (int i = 0; i < width; i += W) {
-    store(out + i, low_bytes(nearest(load<F>(source + i) * (1 / scale))));
-  }
-  return scale + 0 * sum_of(poison);
-}
-
-template <class Word>
-TXL_INLINE void scatter(const char* words, int count, char* out, ptrdiff_t stride) {
-  for (int i = 0; i < count; ++i) store(out + i * stride, load<Word>(words + i * sizeof(Word)));
-}
-
-void put_key(const AttentionShape& s, Keys keys, int column, const float* key, float* scratch) {
-  char* words = reinterpret_cast<char*>(scratch + round_up(s.d_head, kLane));
-  const float scale = encode(s, key, scratch, words);
-  if (keys.scales) keys.scales[column] = scale;
-  const int size = column_bytes(s.format), lines = lines_of(s.format, s.d_head);
-  char* out =
-      keys.data + column / kStrip * strip_bytes(s.format, s.d_head) + column % kStrip * size;
-  if (size == 4) scatter<uint32_t>(words, lines, out, 4 * kStrip);
-  if (size == 2) scatter<uint16_t>(words, lines, out, 2 * kStrip);
-  if (size == 1) scatter<uint8_t>(words, lines, out, kStrip);
-}
-
-void put_value(const AttentionShape& s, Values values, int slot, const float* value,
-               float* scratch) {
-  const int width = round_up(s.d_head, kLane);
-  const ptrdiff_t line = width * column_bytes(s.format);
-  if (s.format != Format::kBfloat16) {
-    const float scale = encode(s, value, scratch, values.data + slot * line);
-    if (values.scales) values.scales[slot] = scale;
-    return;
-  }
-  char *words = reinterpret_cast<char*>(scratch + width), *pairs = values.data + slot / 2 * line;
-  encode(s, value, scratch, words);
-  for (int i = 0; i < width; i += W) {
-    U half = __builtin_convertvector(load<Halves>(words + 2 * i), U), old = load<U>(pairs + 4 * i);
-    store(pairs + 4 * i, slot % 2 ? (old & 0xffff) | half << 16 : (old & 0xffff0000) | half);
-  }
+// Narrows `count` floats to 16-bit integers, which may be written over them, and gives their scale.
+// `total` is the sum of their sizes: times 127, it has to fit a 32-bit sum.
+float narrow_to_int16(const float* x, int count, float largest, float total, char* out) {
+  const float scale = most(most(largest / 32767, total / 16e6f), 1e-30f), inverse = 1 / scale;
+  for (int i = 0; i < count; i += W)
+    store(out + 2 * i, low_halves(nearest(load<F>(x + i) * inverse)));
+  return scale + 0 * total;
 }
 
 // A few queries at a time, so that their scores stay in the cache. Times count from the ring's
 // start, and never go below 0.
 template <Format format>
 class Queries {
+  static constexpr bool kScaled = format == Format::kScaledInt8;
+
  public:
+  static constexpr int kMost = least(kQueriesAtOnce, tile_rows(format));
+
   Queries(const Attention& at, Span queries, float* scratch)
       : at_(at),
         s_(*at.shape),
@@ -83,164 +39,230 @@ class Queries {
         terms_(scores_ + kQueriesAtOnce * score_stride_ + kLane),
         mixed_(terms_ - kLane + kQueriesAtOnce * term_stride_),
         narrowed_(mixed_ + kQueriesAtOnce * head_stride_),
-        types_(narrowed_ + kQueriesAtOnce * head_stride_) {
+        types_(narrowed_ + kQueriesAtOnce * head_stride_),
+        key_scales_(types_ + score_stride_),
+        value_scales_(key_scales_ + score_stride_) {
     const int earliest = at.start + queries.first, latest = earliest + queries.count - 1;
     low_ = oldest(earliest) / kLane * kLane, high_ = round_up(newest(latest) + 1, kLane);
     first_column_ = most(0, s_.clamp - (latest - oldest(latest))) / kLane * kLane;
     end_column_ = round_up(least(s_.distances, s_.clamp + newest(earliest) - earliest + 1), kLane);
+    for (int i = 0; i < queries.count; ++i) query_scales_[i] = narrow_query(i);
   }
 
-  // q.k and q.R for one part of the keys and of the distances.
-  void score(int part, int parts, Ahead memory, Ahead table, float* own_narrowed = nullptr) {
-    const float* q = at_.queries.data + queries_.first * at_.queries.stride;
-    Tile t{reinterpret_cast<const char*>(q),
-           4 * at_.queries.stride,
+  // q.R and q.k, for one part of the distances and of the keys. `rows` is scratch to write them to.
+  void score(int part, int parts, Ahead memory, Ahead table, float* rows) const {
+    Tile t{reinterpret_cast<const char*>(narrows(format) ? narrowed_ : query(0)),
+           4 * (narrows(format) ? head_stride_ : at_.queries.stride),
            nullptr,
            kStrip * column_bytes(format),
            lines_of(format, s_.d_head),
-           nullptr,
-           0,
+           rows + (terms_ - scores_) + first_column_,
+           term_stride_,
            false};
-    if (narrows(format)) {
-      char* out = reinterpret_cast<char*>(own_narrowed ? own_narrowed : narrowed_);
-      t.a = out, t.a_stride = 4 * head_stride_;
-      for (int i = 0; i < queries_.count; ++i) {
-        narrow_to_bfloat16(q + i * at_.queries.stride, s_.d_head, out + i * t.a_stride);
-      }
-    }
-    t.c = terms_ + first_column_, t.c_stride = term_stride_;
     against(t, at_.positions.data, first_column_, end_column_, INT32_MAX / kStrip, part, parts,
             table);
-    t.c = scores_, t.c_stride = score_stride_;
+    t.c = rows, t.c_stride = score_stride_;
     against(t, at_.keys.data, low_, high_, s_.ring / kStrip, part, parts, memory);
   }
 
-  void take_scores(const float* shared) {
-    memcpy(scores_, shared, 4 * (high_ - low_));
-    const ptrdiff_t at = terms_ + first_column_ - scores_;
-    memcpy(scores_ + at, shared + at, 4 * (end_column_ - first_column_));
+  // Both are read from the middle of the ring. The values arrive during the softmax.
+  void prefetch_keys() const {
+    prefetch(at_.keys.data, low_ % s_.ring / kStrip * strip_bytes(format, s_.d_head));
+  }
+  void prefetch_values() const {
+    const ptrdiff_t line = round_up(s_.d_head, kLane) * column_bytes(format);
+    prefetch(at_.values.data, low_ % s_.ring / depth_of(format) * line, 3 * kStreamingDistance);
   }
 
+  void take_scores(const float* rows) {
+    memcpy(scores_, rows, 4 * (high_ - low_));
+    const ptrdiff_t at = terms_ + first_column_ - scores_;
+    memcpy(scores_ + at, rows + at, 4 * (end_column_ - first_column_));
+  }
+
+  // The softmax, and its product with some features of the values.
   void mix(Span features, Ahead memory) {
-    if (at_.type_key) {
-      for (int time = low_; time < high_; ++time) {
-        const int i = time - at_.start;
-        types_[time - low_] = at_.types && i >= 0 && i < at_.length ? float(at_.types[i]) : 0;
-      }
+    line_up_keys();
+    // A pass at a time, so that one query's last steps overlap the next one's first.
+    float peaks[kQueriesAtOnce], factors[kQueriesAtOnce];
+    for (int i = 0; i < queries_.count; ++i) complete_terms(i);
+    for (int i = 0; i < queries_.count; ++i) {
+      peaks[i] = at_.type_key ? complete_scores<true>(i) : complete_scores<false>(i);
     }
-    float totals[kQueriesAtOnce];
-    for (int i = 0; i < queries_.count; ++i) totals[i] = weigh(i, add_terms(i));
+    for (int i = 0; i < queries_.count; ++i) factors[i] = weigh(i, peaks[i]);
 
     const ptrdiff_t line = round_up(s_.d_head, kLane) * column_bytes(format);
-    for (int time = low_, run; time < high_; time += run) {
-      const int slot = time % s_.ring, depth = depth_of(format);
-      run = least(high_ - time, s_.ring - slot);
-      Tile t{reinterpret_cast<char*>(scores_) + activation_bytes<format>((time - low_) / depth),
+    each_run([&](int done, int slot, int run) {
+      const int depth = depth_of(format);
+      Tile t{reinterpret_cast<char*>(scores_) + activation_bytes<format>(done / depth),
              4 * score_stride_,
              at_.values.data + slot / depth * line,
              line,
              run / depth,
              mixed_,
              head_stride_,
-             time > low_};
+             done > 0};
       sweep<format>(t, queries_.count, features, memory);
-    }
+    });
     const int end = least(features.first + features.count, s_.d_head);
     for (int i = 0; i < queries_.count; ++i) {
-      const float *mixed = mixed_ + i * head_stride_, inverse = 1 / totals[i];
+      const float* mixed = mixed_ + i * head_stride_;
       float* out = at_.out.data + (queries_.first + i) * at_.out.stride;
       int f = features.first;
-      for (; f + W <= end; f += W) store(out + f, load<F>(mixed + f) * inverse);
-      for (; f < end; ++f) out[f] = mixed[f] * inverse;  // the next head's features follow
+      for (; f + W <= end; f += W) store(out + f, load<F>(mixed + f) * factors[i]);
+      for (; f < end; ++f) out[f] = mixed[f] * factors[i];  // the next head's features follow
     }
   }
-
-  float* narrowed() const { return narrowed_; }
 
  private:
   int oldest(int time) const { return most(at_.start - at_.remembered, time - s_.furthest); }
   int newest(int time) const { return s_.bidirectional ? at_.start + at_.length - 1 : time; }
+  const float* query(int i) const {
+    return at_.queries.data + (queries_.first + i) * at_.queries.stride;
+  }
+
+  // Calls work(keys so far, slot, keys) for each stretch that doesn't wrap.
+  template <class Work>
+  TXL_INLINE void each_run(Work work) const {
+    for (int time = low_, slot = low_ % s_.ring, run; time < high_; time += run, slot = 0) {
+      run = least(high_ - time, s_.ring - slot);
+      work(time - low_, slot, run);
+    }
+  }
+
+  float narrow_query(int i) const {
+    const float* q = query(i);
+    char* out = reinterpret_cast<char*>(narrowed_ + i * head_stride_);
+    if (!kScaled) {
+      if (narrows(format)) narrow_to_bfloat16(q, s_.d_head, out);
+      return 1;
+    }
+    F largest{}, total{};
+    for (int f = 0; f < s_.d_head; f += W) {
+      const F size = first((F)(load<U>(q + f) & 0x7fffffff), s_.d_head - f, 0);
+      largest = larger(largest, size), total += size;
+    }
+    return narrow_to_int16(q, s_.d_head, max_of(largest), sum_of(total), out);
+  }
 
   // Columns [low, high) of a matrix whose strips form a ring. `t.c` is where column `low` goes.
   void against(Tile t, const char* matrix, int low, int high, int ring, int part, int parts,
                Ahead ahead) const {
     const int first_strip = low / kStrip, strips = ceil_div(high, kStrip) - first_strip;
+    const int begin = first_strip + strips * part / parts,
+              end = first_strip + strips * (part + 1) / parts;
     float* const out = t.c;
-    for (int i = strips * part / parts; i < strips * (part + 1) / parts; ++i) {
-      const int strip = first_strip + i, from = most(low, strip * kStrip);
-      t.b = matrix + strip % ring * (t.lines * t.b_stride) + from % kStrip * column_bytes(format);
+    for (int strip = begin, place = begin % ring; strip < end;
+         ++strip, place = place + 1 < ring ? place + 1 : 0) {
+      const int from = most(low, strip * kStrip);
+      t.b = matrix + place * (t.lines * t.b_stride) + from % kStrip * column_bytes(format);
       t.c = out + (from - low);
       sweep<format>(t, queries_.count, {0, least(high, (strip + 1) * kStrip) - from}, ahead);
     }
   }
 
-  // Completes one query's scores, hides the keys that it may not see, and gives the highest.
-  float add_terms(int i) {
-    float *scores = scores_ + i * score_stride_, *terms = terms_ + i * term_stride_;
-    for (int c = first_column_; c < end_column_; c += W) {
-      F term = load<F>(terms + c);
-      if (format == Format::kScaledInt8) term *= load<F>(at_.positions.scales + c);
-      store(terms + c, term + load<F>(at_.position_bias + c));
+  // What is known of each key besides its score, in the same order as the scores.
+  void line_up_keys() {
+    if (kScaled) {
+      each_run([&](int done, int slot, int run) {
+        for (int j = 0; j < run; j += W) {
+          store(key_scales_ + done + j, load<F>(at_.keys.scales + slot + j));
+          store(value_scales_ + done + j, load<F>(at_.values.scales + slot + j));
+        }
+      });
+    }
+    for (int time = low_; at_.type_key && time < high_; ++time) {
+      const int i = time - at_.start;
+      types_[time - low_] = at_.types && i >= 0 && i < at_.length ? float(at_.types[i]) : 0;
+    }
+  }
+
+  int last_column() const { return least(end_column_, s_.distances) - 1; }
+
+  void complete_terms(int i) {
+    float* const terms = terms_ + i * term_stride_;
+    const float *scales = at_.positions.scales, *bias = at_.position_bias, own = query_scales_[i];
+    for (int c = first_column_, end = end_column_; c < end; c += W) {
+      const F term = load<F>(terms + c);
+      store(terms + c, kScaled ? fma(term, load<F>(scales + c) * own, load<F>(bias + c))
+                               : term + load<F>(bias + c));
     }
     // Beyond the clamp, a load finds the last term over and over.
-    const int last_column = least(end_column_, s_.distances) - 1;
-    const F before = splat(terms[first_column_]), after = splat(terms[last_column]);
-    store(terms + first_column_ - W, before), store(terms + last_column, after);
+    const F before = splat(terms[first_column_]), after = splat(terms[last_column()]);
+    store(terms + first_column_ - W, before), store(terms + last_column(), after);
+  }
 
-    const int query = queries_.first + i, time = at_.start + query;
+  // Adds the terms to one query's scores, hides the keys that it may not see, and gives the peak.
+  template <bool typed>
+  float complete_scores(int i) {
+    float* const scores = scores_ + i * score_stride_;
+    const float *terms = terms_ + i * term_stride_, *types = types_, *scales = key_scales_;
+    const int time = at_.start + queries_.first + i, count = high_ - low_;
     const int from = oldest(time) - low_, to = newest(time) - low_, shift = s_.clamp - time + low_;
-    const F differing = splat(at_.type_key ? type_term(query) : 0);
-    const float own_type = at_.type_key ? types_[time - low_] : 0;
-    const int count = high_ - low_, lowest = first_column_ - W, ring = s_.ring;
-    const float *types = at_.type_key ? types_ : nullptr, *scales = at_.keys.scales;
+    const int lowest = first_column_ - W, highest = last_column();
+    const float own_scale = query_scales_[i], own_type = typed ? types[time - low_] : 0;
+    const F differing = splat(typed ? type_term(i) : 0);
     F best = splat(-kInfinity);
-    for (int j = 0, slot = low_ % ring; j < count; j += W, slot = slot + W < ring ? slot + W : 0) {
+    auto complete = [&](int j, bool edge) __attribute__((always_inline)) {
+      const F term = load<F>(terms + least(most(j + shift, lowest), highest));
       F score = load<F>(scores + j);
-      if (format == Format::kScaledInt8) score *= load<F>(scales + slot);
-      score += load<F>(terms + least(most(j + shift, lowest), last_column));
-      if (types) score += load<F>(types + j) != own_type ? differing : F{};
-      if (j < from || j + W > to) {
+      score = kScaled ? fma(score, load<F>(scales + j) * own_scale, term) : score + term;
+      if (typed) score += load<F>(types + j) != own_type ? differing : F{};
+      if (edge)
         score = (U)(lanes() + (j - from)) <= uint32_t(to - from) ? score : splat(-kInfinity);
-      }
       store(scores + j, score);
       best = larger(score, best);
-    }
+    };
+    int j = 0;
+    for (; j < from; j += W) complete(j, true);
+    for (; j + W <= to; j += W) complete(j, false);
+    for (; j < count; j += W) complete(j, true);
     return max_of(best);
   }
 
-  float type_term(int query) const {
-    const float* q = at_.queries.data + query * at_.queries.stride;
+  float type_term(int i) const {
     float term = at_.type_key[s_.d_head];
-    for (int f = 0; f < s_.d_head; ++f) term += q[f] * at_.type_key[f];
+    for (int f = 0; f < s_.d_head; ++f) term += query(i)[f] * at_.type_key[f];
     return term;
   }
 
-  // Turns scores into weights, in place and as the product with the values reads them.
-  float weigh(int i, float best) {
-    float* scores = scores_ + i * score_stride_;
-    const float* scales = at_.values.scales;
-    const int count = high_ - low_, ring = s_.ring;
-    F total{};
-    for (int j = 0, slot = low_ % ring; j < count; j += W, slot = slot + W < ring ? slot + W : 0) {
-      F weight = exponential(load<F>(scores + j) - best);
+  // Turns scores into weights, in place and as their product reads them. Gives that product's
+  // factor.
+  float weigh(int i, float peak) {
+    float* const scores = scores_ + i * score_stride_;
+    char* const narrowed = reinterpret_cast<char*>(scores);
+    const float* scales = value_scales_;
+    const int count = high_ - low_;
+    F total{}, largest{}, scaled_total{};
+    for (int j = 0; j < count; j += W) {
+      const F gap = load<F>(scores + j) - peak;
+      F weight = narrows(format) ? rough_power_of_two(gap * 1.44269504f) : exponential(gap);
       total += weight;
-      if (format == Format::kScaledInt8) weight *= load<F>(scales + slot);
-      if (narrows(format)) {
-        store(reinterpret_cast<char*>(scores) + 2 * j, to_bfloat16(weight));
+      if (kScaled) {
+        weight *= load<F>(scales + j);
+        largest = larger(largest, weight), scaled_total += weight;
+      }
+      if (narrows(format) && !kScaled) {
+        store(narrowed + 2 * j, to_bfloat16(weight));
       } else {
         store(scores + j, weight);
       }
     }
-    return sum_of(total);
+    const float scale =
+        kScaled ? narrow_to_int16(scores, count, max_of(largest), sum_of(scaled_total), narrowed)
+                : 1;
+    return scale / sum_of(total);
   }
 
   const Attention& at_;
   const AttentionShape& s_;
   const Span queries_;
   const ptrdiff_t score_stride_, term_stride_, head_stride_;
-  float *const scores_, *const terms_, *const mixed_, *const narrowed_, *const types_;
+  float *const scores_, *const terms_, *const mixed_, *const narrowed_;
+  float *const types_, *const key_scales_, *const value_scales_;
   int low_, high_;                 // the keys' times
   int first_column_, end_column_;  // of the position table
+  float query_scales_[kQueriesAtOnce];
 };
 
 template <class Work>
@@ -252,14 +274,23 @@ TXL_INLINE void in_format(Format format, Work work) {
 }
 
 void attend(const Attention& at, Span queries, float* scratch) {
-  in_format(at.shape->format, [&](auto tag) {
-    const int blocks = ceil_div(queries.count, kQueriesAtOnce);
+  const AttentionShape& s = *at.shape;
+  if (at.next_memory && at.keys.scales) prefetch(at.keys.scales, at.next_memory, 8 * s.ring);
+  if (at.next_positions) {
+    if (at.positions.scales) prefetch(at.positions.scales, at.next_positions, 4 * s.distances);
+    prefetch(at.position_bias, 4 * round_up(s.distances, kLane), 4 * s.distances);
+  }
+  in_format(s.format, [&](auto tag) {
+    using Block = Queries<decltype(tag)::value>;
+    const int blocks = ceil_div(queries.count, Block::kMost);
     for (int i = 0, done = 0; i < blocks; ++i) {
       const int count = ceil_div(queries.count - done, blocks - i);
       const Ahead memory{at.next_memory, i, blocks}, table{at.next_positions, i, blocks};
-      Queries<decltype(tag)::value> block(at, {queries.first + done, count}, scratch);
-      block.score(0, 1, memory, table);
-      block.mix({0, round_up(at.shape->d_head, kLane)}, memory);
+      Block block(at, {queries.first + done, count}, scratch);
+      if (blocks == 1) block.prefetch_keys();
+      block.score(0, 1, memory, table, scratch);
+      if (blocks == 1) block.prefetch_values();
+      block.mix({0, round_up(s.d_head, kLane)}, memory);
       done += count;
     }
   });
@@ -267,8 +298,7 @@ void attend(const Attention& at, Span queries, float* scratch) {
 
 void score_part(const Attention& at, int part, int parts, float* shared, float* scratch) {
   in_format(at.shape->format, [&](auto tag) {
-    using Lone = Queries<decltype(tag)::value>;
-    Lone(at, {0, 1}, shared).score(part, parts, {}, {}, Lone(at, {0, 1}, scratch).narrowed());
+    Queries<decltype(tag)::value>(at, {0, 1}, scratch).score(part, parts, {}, {}, shared);
   });
 }
 

@@ -15,6 +15,7 @@ constexpr int kTokensAtOnce = 512;
 txl_status Body::reserve(int64_t batch, int length) {
   const int rows = int(least<int64_t>(batch * length, most(length, kTokensAtOnce))), d = w_.d_model;
   TXL_TRY(segments_.reserve(rows));
+  TXL_TRY(members_.reserve(rows));
   TXL_TRY(stream_.reserve(rows, d));
   TXL_TRY(normed_.reserve(rows, d));
   TXL_TRY(projected_.reserve(rows, 3 * w_.d_attention()));
@@ -55,28 +56,25 @@ void Body::run_group(const txl_batch& batch) {
   count_ = rows_ = 0;
 }
 
+// A cluster that has a projection gathers its tokens side by side first.
 void Body::embed(const int64_t* ids) {
   for (int index = 0; index < w_.n_clusters; ++index) {
     const Cluster& cluster = w_.clusters[index];
     const Matrix &table = cluster.embedding, &projection = cluster.embedding_projection;
-    auto each_member = [&](const auto& work) {
-      int member = 0;
-      each_token([&](int row, int64_t token) {
-        const int64_t column = ids[token] - cluster.first;
-        if (column >= 0 && column < cluster.count) work(row, int(column), member++);
-      });
-      return member;
-    };
-    const int members = each_member([&](int row, int column, int member) {
-      const Activations& to = projection.data ? ends_[0] : stream_;
-      const int at = projection.data ? member : row;
-      read_column(table, column, w_.embedding_scale, to[at]);
-      to.write(at, 0, to[at], table.rows);
+    int count = 0;
+    each_token([&](int row, int64_t token) {
+      const int64_t column = ids[token] - cluster.first;
+      if (column >= 0 && column < cluster.count) members_[count++] = {row, int(column)};
     });
-    if (!projection.data || !members) continue;
-    runner_.apply(projection, ends_[0], ends_[1], members);
-    each_member(
-        [&](int row, int, int member) { stream_.write(row, 0, ends_[1][member], w_.d_model); });
+    const Activations& to = projection.data ? ends_[0] : stream_;
+    runner_.each_row(count, 4 * table.rows, [&](int i) {
+      const int row = projection.data ? i : members_[i].row;
+      read_column(table, members_[i].column, w_.embedding_scale, to[row]);
+      to.write(row, 0, to[row], table.rows);
+    });
+    if (!projection.data || !count) continue;
+    runner_.apply(projection, ends_[0], ends_[1], count);
+    for (int i = 0; i < count; ++i) stream_.write(members_[i].row, 0, ends_[1][i], w_.d_model);
   }
 }
 

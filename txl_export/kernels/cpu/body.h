@@ -34,6 +34,10 @@ class Body {
   Runner& runner_;
   const Weights& w_;
   Array<Segment> segments_;
+  struct Member {
+    int row, column;
+  };
+  Array<Member> members_;  // of one cluster of the vocabulary
   int count_ = 0, rows_ = 0;
   bool one_memory_ = false;
   Activations stream_, normed_, projected_, attended_, inner_, ends_[2];

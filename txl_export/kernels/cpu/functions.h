@@ -21,6 +21,14 @@ TXL_INLINE F exponential(F x) {
   return x < -60.0f ? F{} : p * (F)((U)shifted << 23);
 }
 
+// 2^x to 1 part in 10,000, for x up to 0: enough for weights that are rounded to 16 bits next.
+TXL_INLINE F rough_power_of_two(F x) {
+  F shifted = x + (kRounder + 127), r = x - (shifted - (kRounder + 127));
+  F p = fma(splat(0.0551716f), r, splat(0.242611f));
+  p = fma(fma(p, r, splat(0.693261f)), r, splat(0.999928f));
+  return x < -80.0f ? F{} : p * (F)((U)shifted << 23);
+}
+
 TXL_INLINE F sigmoid(F x) { return 1.0f / (1.0f + exponential(x < -80.0f ? splat(80.0f) : -x)); }
 TXL_INLINE F hyperbolic_tangent(F x) { return fma(sigmoid(x + x), splat(2.0f), splat(-1.0f)); }
 

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, which TXL_ISA names.
 #include "attention.h"
+#include "ring.h"
 
 #define TXL_QUOTED(name) #name
 #define TXL_NAME(name) TXL_QUOTED(name)

@@ -14,7 +14,7 @@ enum class Format : uint32_t {
   kBfloat16,    // depth 2
   kInt8,        // depth 4, times activations that are quantized for each token
   kInt4,        // depth 8; after every 64 rows comes a line of their scales
-  kScaledInt8,  // depth 1, widened to floats: for memories, where a softmax's tail must survive
+  kScaledInt8,  // depth 2, times 16-bit integers: for memories, where a softmax's tail must survive
 };
 
 template <Format format>
@@ -49,10 +49,11 @@ static constexpr T most(T a, T b) {
 }
 
 static constexpr int depth_of(Format f) {
-  return f == Format::kBfloat16 ? 2 : f == Format::kInt8 ? 4 : f == Format::kInt4 ? 8 : 1;
+  if (f == Format::kBfloat16 || f == Format::kScaledInt8) return 2;
+  return f == Format::kInt8 ? 4 : f == Format::kInt4 ? 8 : 1;
 }
 static constexpr int column_bytes(Format f) {
-  return f == Format::kFloat16 ? 2 : f == Format::kScaledInt8 ? 1 : 4;
+  return f == Format::kFloat16 || f == Format::kScaledInt8 ? 2 : 4;
 }
 static constexpr bool is_quantized(Format f) { return f == Format::kInt8 || f == Format::kInt4; }
 // The lines of 64 columns in one strip of a matrix with this many rows.
@@ -178,7 +179,7 @@ static constexpr size_t term_floats(const AttentionShape& s) {
 }
 static constexpr size_t attention_scratch_floats(const AttentionShape& s) {
   return kQueriesAtOnce * (score_floats(s) + term_floats(s) + 2 * round_up(s.d_head, kStrip)) +
-         score_floats(s);
+         3 * score_floats(s);
 }
 
 }  // namespace txl

@@ -103,16 +103,9 @@ TXL_INLINE float max_of(F x) {
 constexpr float kRounder = 0x1.8p23f;
 TXL_INLINE I nearest(F x) { return (I)((U)(x + kRounder) - (U)splat(kRounder)); }
 
-TXL_INLINE F from_int8(const void* p) {
-#if TXL_AVX512
-  return to_float((I)_mm512_cvtepi8_epi32(load<__m128i>(p)));
-#elif TXL_AVX2
-  return to_float((I)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
-#else
-  return to_float(__builtin_convertvector(load<Quarters>(p), I));
-#endif
-}
 TXL_INLINE Quarters low_bytes(I x) { return __builtin_convertvector(x, Quarters); }
+
+TXL_INLINE Halves low_halves(I x) { return __builtin_convertvector(x, Halves); }
 
 TXL_INLINE F from_float16(const void* p) {
 #if TXL_AVX512
@@ -194,6 +187,39 @@ TXL_INLINE I dot_int8(I sums, I a, I b) {
     sums += ((I)((U)a << shift) >> 24) * ((I)((U)b << shift) >> 24);
   }
   return sums;
+#endif
+}
+
+// Two signed bytes for each lane, widened as `dot_int16` wants them.
+TXL_INLINE I byte_pairs(const void* p) {
+#if TXL_AVX512
+  return (I)_mm512_cvtepi8_epi16(load<__m256i>(p));
+#elif TXL_AVX2
+  return (I)_mm256_cvtepi8_epi16(load<__m128i>(p));
+#elif TXL_NEON
+  const int8x8_t x = load<int8x8_t>(p);
+  return (I)vmovl_s8(vtbl1_s8(x, vcreate_s8(0x0705030106040200)));
+#else
+  return __builtin_convertvector(load<Halves>(p), I);
+#endif
+}
+
+// Adds two 16-bit products to each lane. All of a's lanes hold the same pair.
+TXL_INLINE I dot_int16(I sums, I a, I b) {
+#if TXL_AVX512 && defined(__AVX512VNNI__)
+  return (I)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif TXL_AVX512
+  return (I)_mm512_add_epi32((__m512i)sums, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+#elif TXL_AVX2 && defined(__AVXVNNI__)
+  return (I)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#elif TXL_AVX2
+  return (I)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+#elif TXL_NEON
+  sums = vmlal_laneq_s16(sums, vget_low_s16((int16x8_t)b), (int16x8_t)a, 0);
+  return vmlal_high_laneq_s16(sums, (int16x8_t)b, (int16x8_t)a, 1);
+#else
+  auto field = [](I x, int above, int bits) { return (I)((U)x << above) >> (32 - bits); };
+  return (I)((U)sums + (U)(field(a, 16, 16) * field(b, 24, 8) + (a >> 16) * field(b, 16, 8)));
 #endif
 }
 

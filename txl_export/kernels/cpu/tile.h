@@ -29,26 +29,41 @@ struct Ahead {
   int part, parts;
 };
 
+// A region that is used only once is prefetched just ahead of its own reading instead.
+constexpr int kStreamingDistance = 4096;
+
+// For the start of such a region, which nothing before it covers.
+TXL_INLINE void prefetch(const void* start, ptrdiff_t distance = 0,
+                         int bytes = kStreamingDistance) {
+  for (int i = 0; i < bytes; i += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(start) + distance + i), 0, 2);
+  }
+}
+
 // An address, not a pointer: it may lie outside any object.
 struct Prefetcher {
   uintptr_t at, stride;
 
+  template <int rows>
   TXL_INLINE void step() {
-    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    constexpr int level = rows == 1 ? 3 : 2;  // L1, or L2
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, level);
     if (stride > 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at + 64), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(at + 64), 0, level);
       if (stride > 128) {
-        __builtin_prefetch(reinterpret_cast<const void*>(at + 128), 0, 2);
-        __builtin_prefetch(reinterpret_cast<const void*>(at + 192), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(at + 128), 0, level);
+        __builtin_prefetch(reinterpret_cast<const void*>(at + 192), 0, level);
       }
     }
     at += stride;
   }
 };
 
+constexpr bool sums_integers(Format f) { return is_quantized(f) || f == Format::kScaledInt8; }
+
 // Whether products with this format read activations that were narrowed first.
 constexpr bool narrows(Format f) {
-  return is_quantized(f) || (f == Format::kBfloat16 && kMultipliesBfloat16);
+  return sums_integers(f) || (f == Format::kBfloat16 && kMultipliesBfloat16);
 }
 
 // A line of b is `kSteps` rounds of: weights for each vector, an activation for each row, dots.
@@ -58,7 +73,6 @@ struct Dot {
   static constexpr int kSteps = depth_of(format);
   static TXL_INLINE F weights(const char* b, int step) {
     if constexpr (format == Format::kFloat16) return from_float16(b);
-    if constexpr (format == Format::kScaledInt8) return from_int8(b);
     if constexpr (format == Format::kBfloat16) {
       return (F)(step ? load<U>(b) & 0xffff0000 : load<U>(b) << 16);
     }
@@ -89,6 +103,13 @@ struct Dot<Format::kInt8> : PackedDot {
 };
 
 template <>
+struct Dot<Format::kScaledInt8> : PackedDot {
+  using Sum = I;
+  static TXL_INLINE I weights(const char* b, int) { return byte_pairs(b); }
+  static TXL_INLINE I add(I sum, I a, I b) { return dot_int16(sum, a, b); }
+};
+
+template <>
 struct Dot<Format::kInt4> : Dot<Format::kInt8> {
   static constexpr int kSteps = 2;
   static TXL_INLINE I weights(const char* b, int step) {
@@ -113,7 +134,7 @@ TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t
   using D = Dot<format>;
   const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
   _Pragma("GCC unroll 1") for (int line = 0; line < lines; ++line, b += b_stride) {
-    prefetcher.step();
+    prefetcher.step<M>();
     TXL_UNROLL for (int step = 0; step < D::kSteps; ++step, a += 4) {
       decltype(D::weights(b, 0)) weights[N];
       TXL_UNROLL for (int n = 0; n < N; ++n) {
@@ -134,7 +155,7 @@ __attribute__((noinline)) void tile(const Tile& t, int column, Prefetcher prefet
   float* const c = t.c + column;
   const ptrdiff_t stride = t.c_stride;
   typename Dot<format>::Sum sums[M][N];
-  if constexpr (is_quantized(format)) {
+  if constexpr (sums_integers(format)) {
     // Integer sums are scaled once for int8, and after each block for int4.
     constexpr bool blocks = format == Format::kInt4;
     bool accumulate = t.accumulate;
@@ -146,7 +167,7 @@ __attribute__((noinline)) void tile(const Tile& t, int column, Prefetcher prefet
         F scale = blocks ? load<F>(b + n * W * 4) : splat(1.0f), sum = to_float(sums[m][n]);
         store(at, accumulate ? fma(sum, scale, load<F>(at)) : sum * scale);
       }
-      if (blocks) b += t.b_stride, prefetcher.step();
+      if (blocks) b += t.b_stride, prefetcher.step<M>();
     }
   } else {
     if (t.accumulate) {
@@ -161,7 +182,7 @@ __attribute__((noinline)) void tile(const Tile& t, int column, Prefetcher prefet
 
 // The most rows whose sums stay in registers.
 constexpr int tile_rows(Format f) {
-  bool needs_spares = f == Format::kInt4 || (f == Format::kInt8 && !kDotsInPlace);
+  bool needs_spares = f == Format::kInt4 || (sums_integers(f) && !kDotsInPlace);
   return needs_spares && kAccumulators < 24 ? 4 : 6;
 }
 
@@ -183,6 +204,7 @@ TXL_INLINE void sweep(const Tile& t, int rows, Span columns, Ahead ahead) {
   constexpr int fit = kAccumulators / M * W;
   constexpr int width = fit >= 64 ? 64 : fit >= 32 ? 32 : fit >= 16 ? 16 : 8;
   const int passes = ceil_div(columns.count, width);
+  if (ahead.parts == 1) ahead.distance = kStreamingDistance;
   const uintptr_t stride = ahead.distance ? ceil_div(int(t.b_stride), ahead.parts * passes) : 0;
   uintptr_t at = uintptr_t(t.b) + ahead.distance + stride * t.lines * ahead.part * passes;
   for (int done = 0; done < columns.count; done += width, at += stride * t.lines) {
