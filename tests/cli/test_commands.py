@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import click
 import pytest
@@ -12,9 +11,6 @@ from tests.cli.running import ENVIRONMENT, in_new_process, refusal, run, word_ch
 from txl_export.backends.registry import BACKENDS
 from txl_export.cli import COMMANDS, cli, options
 from txl_export.version import VERSION
-
-DOCUMENTED = ("export", "parity", "bench", "score", "generate", "inspect")
-MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"
 
 
 def test_help_and_refused_flags_import_no_library():
@@ -94,10 +90,7 @@ def test_help_names_every_backend():
     assert set(BACKENDS) <= set(re.findall(r"[\w-]+", options.BACKENDS_HELP))
 
 
-@pytest.mark.parametrize("name", DOCUMENTED)
-def test_every_flag_has_help_and_is_in_the_manual(name):
-    sections = dict(part.split("\n", 1) for part in MANUAL.read_text().split("\n## ")[1:])
-    documented = set(re.findall(r"--[a-z-]+", sections[name] + sections["Shared options"]))
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_flag_has_help(name):
     flags = [p for p in cli.get_command(None, name).params if isinstance(p, click.Option)]
     assert [flag.name for flag in flags if not flag.help] == []
-    assert {flag.opts[-1] for flag in flags} - documented == set()

@@ -5,7 +5,7 @@ import torch
 
 from tests.cli.running import TEXT, TOKENIZER, document, refusal, run, word_bundle
 from tests.tiny import tiny_checkpoint
-from txl_export import load
+from txl_export import Controls, Sampler, load
 
 GREEDY = ("--temperature", 0)
 
@@ -100,6 +100,14 @@ def test_a_saved_stream_carries_on(generate):
         ("--prompt The --save-state .", "is a folder"),
         ("--prompt The --save-state text.txt/s", "can't write text.txt/s"),
         ("--prompt-file text.txt --save-state text.txt", "which is an input"),
+        ("--prompt The --ban zebra", "'zebra' is not one token"),
+        ("--prompt-ids 1 --ban cat", "not a valid integer"),
+        ("--prompt The --bias cat", "TOKEN=X"),
+        ("--prompt The --repetition-penalty 0", "repetition penalty"),
+        ("--prompt The --logprobs 1", "needs --json"),
+        ("--prompt The --beams 2 --seed 1", "doesn't sample"),
+        ("--prompt The --prompt cat --save-state s", "take one prompt"),
+        ("--prompt The --prompt=", "prompt 1 is empty"),
         ("--load-state nowhere", "can't read nowhere"),
         ("--load-state text.txt", "not a saved state"),
         ("--load-state text.txt --raw", "keeps its own"),
@@ -107,3 +115,64 @@ def test_a_saved_stream_carries_on(generate):
 )
 def test_bad_requests_are_refused_before_any_output(bundle, text, flags, words):
     assert words in refusal("generate", bundle, *flags.split())
+
+
+def test_several_prompts_are_a_batch(bundle, generate, text):
+    alone = [generate("--prompt", prompt, "--seed", 1) for prompt in ("The", TEXT)]
+    both = generate("--prompt", "The", "--prompt", TEXT, "--seed", 1)
+    assert [each | {"backend": both["backend"]} for each in both["completions"]] == alone
+    files = generate("--prompt-file", "-", "--prompt-file", text, "--seed", 1, stdin="The")
+    assert files == both
+    ids = run("generate", bundle, *("--prompt-ids", 1) * 2, "--max-tokens", 2, *GREEDY).stdout
+    first, second = ids.splitlines()
+    assert first == second
+
+
+def test_controls_reach_the_model(bundle, generate):
+    flags = "--repetition-penalty 1.2 --presence-penalty 0.3 --frequency-penalty 0.2 --ban w1 --bias w2=2"
+    controls = Controls(
+        repetition_penalty=1.2,
+        presence_penalty=0.3,
+        frequency_penalty=0.2,
+        banned=["w1"],
+        bias={"w2": 2},
+    )
+    expected = "".join(load(bundle).generate("The", 30, Sampler(seed=1), controls=controls))
+    assert generate("--prompt", "The", "--seed", 1, *flags.split())["text"] == expected
+
+
+@pytest.mark.parametrize("flag", ["--stop", "--stop-token"])
+def test_it_stops_at_the_end_of_a_line(generate, flag):
+    found = generate("--prompt", "The", "--bias", "<eos>=99", flag, "<eos>")
+    assert (found["text"], found["tokens"], found["finish_reason"]) == ("", 1, "stop")
+
+
+def test_a_note_names_the_backend_and_the_remedy_for_unknown_words(bundle):
+    flags = "generate", bundle, "--prompt", "The", "--bias", "<unk>=99", "--max-tokens", 3
+    shown, banned = run(*flags), run(*flags, "--ban", "<unk>")
+    assert f"Generated on {load(bundle).backend.name}. To keep <unk> out" in shown.stderr
+    assert "<unk>" not in banned.output
+
+
+def test_beams_and_log_probabilities(bundle, generate):
+    found = generate("--prompt", "The", "--beams", 3, "--logprobs", 2, "--save-state", "s")
+    totals = [beam["log_prob"] for beam in found["beams"]]
+    assert totals == sorted(totals, reverse=True)
+    stream = load(bundle).stream()
+    stream.feed("The", flush=True)
+    losses = stream.score([token["id"] for token in found["logprobs"]])
+    assert [-token["log_prob"] for token in found["logprobs"]] == pytest.approx(losses, abs=1e-4)
+    assert [len(token["top"]) for token in found["logprobs"]] == [2] * 30
+    assert load(bundle).restore("s").tokens_seen == 31
+
+
+def test_suggest(bundle):
+    stream = load(bundle).stream()
+    stream.feed("The cat w1")
+    found = document("suggest", bundle, "--prompt", "The cat w1", "-k", 3)["suggestions"]
+    assert [each["text"] for each in found] == [each.text for each in stream.suggest(3)]
+    shown = run("suggest", bundle, "--prompt-file", "-", "--complete", stdin="The ca")
+    assert '"cat"' in shown.stdout
+    assert "not in the vocabulary" not in shown.stderr
+    assert "Give one" in refusal("suggest", bundle, "--prompt", "a", "--prompt", "b")
+    assert "k is 0" in refusal("suggest", bundle, "--prompt", "The", "-k", 0)

@@ -73,7 +73,7 @@ def test_a_byte_model_scores_the_bytes_as_they_are():
     assert document("score", demo_bundle().folder, stdin=data)["tokens"] == len(data) - 1
 
 
-@pytest.mark.parametrize("name", ["ids.npy", "text.txt.gz"])
+@pytest.mark.parametrize("name", ["ids.npy", "ids.NPZ", "text.txt.gz"])
 def test_a_byte_model_does_not_take_an_array_or_an_archive_for_text(name):
     Path(name).write_bytes(b"\x93NUMPY")
     assert f"{name} is named as" in refusal("score", demo_bundle().folder, name)

@@ -30,7 +30,7 @@ class TritonPythonModel:
         engine = folder / "engine" if settings["backend"] == "tensorrt" else None
         model = load(
             folder / "bundle",
-            settings["backend"],
+            settings["backend"] or None,
             threads=int(settings["threads"]) or None,
             engine=engine,
         )

@@ -109,7 +109,9 @@ def _edited(
         return values - np.float32(totals[index]) if totals[index] > -math.inf else values
 
     head = np.concatenate([edited[0], np.array(list(totals.values())[1:], np.float32)])
-    return Distribution(head - np.float32(whole), model.clusters[1:], within)
+    steered = Distribution(head - np.float32(whole), model.clusters[1:], within)
+    # Sampling by cluster starts from the shortlist, so that can't be empty.
+    return steered if totals[0] > -math.inf else Distribution(steered.log_probs())
 
 
 def _processed(processor: Processor, ids: Sequence[int], log_probs: Floats) -> Distribution:

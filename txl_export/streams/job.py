@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -48,6 +49,8 @@ class Job:
             return
         if outcome != "done" or not self.keep:
             self.cursor = None  # which frees its slot now
+        if error:
+            traceback.clear_frames(error.__traceback__)  # they would keep slots taken
         self.error, self.outcome = error, outcome
         on_end, self.on_end, self.on_token = self.on_end, None, None
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from txl_export.streams.generation import Completion, top_of
 from txl_export.streams.job import Job
 from txl_export.streams.runner import Runner
 from txl_export.streams.stepping import check_finite, first_loss, read_segment, read_tokens
+
+_QUICK_SECONDS, _REST_SECONDS = 1e-3, 1e-6
 
 
 class Scheduler:
@@ -36,11 +39,7 @@ class Scheduler:
         self._just_read: list[Job] = []
         self._generating: list[Job] = []
         self._woken = threading.Event()
-        self.steps = self.tokens_read = self.tokens_generated = 0
-
-    @property
-    def running(self) -> int:
-        return len(self._reading) + len(self._just_read) + len(self._generating)
+        self.running = self.steps = self.tokens_read = self.tokens_generated = 0
 
     @property
     def waiting(self) -> int:
@@ -59,8 +58,14 @@ class Scheduler:
             while not closing.is_set():
                 self._woken.wait()
                 self._woken.clear()
+                rested_at = time.monotonic()
                 while (self.waiting or self.running) and not closing.is_set():
+                    began = time.monotonic()
                     self.step()
+                    # Quick steps take the interpreter's lock back before another thread can wake.
+                    if time.monotonic() - began < _QUICK_SECONDS < began - rested_at:
+                        time.sleep(_REST_SECONDS)
+                        rested_at = time.monotonic()
 
         thread = threading.Thread(target=work, name="txl-scheduler", daemon=True)
         thread.start()
@@ -90,10 +95,12 @@ class Scheduler:
         self._waiting = deque(filter(self._wanted, self._waiting))
         self._reading = deque(filter(self._wanted, self._reading))
         self._generating = list(filter(self._wanted, self._generating))
+        just_read, self._just_read = list(filter(self._wanted, self._just_read)), []
+        self.running = len(self._reading) + len(just_read) + len(self._generating)
         while self._waiting and self.running < self._max_running:
+            self.running += 1
             self._alone(self._admit, self._waiting.popleft())
-        self._reading += filter(self._wanted, self._just_read)  # behind the newcomers
-        self._just_read = []
+        self._reading += just_read  # behind the newcomers
         if self._reading:
             self._together(self._read, self._next_readers())
         jobs, self._generating = self._generating, []
@@ -102,6 +109,7 @@ class Scheduler:
         jobs = [job for job in jobs if not job.outcome]
         for at in range(0, len(jobs), self._max_batch):
             self._together(self._advance, jobs[at : at + self._max_batch])
+        self.running = len(self._reading) + len(self._just_read) + len(self._generating)
 
     def _wanted(self, job: Job) -> bool:
         try:
