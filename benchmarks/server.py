@@ -1,93 +1,113 @@
-"""Throughput and latency of the Python form on a real tritonserver, over gRPC on loopback.
+"""`serve` beside its own backend: 32 clients at once, and a one-token request beside a long one.
 
-make server && python -m benchmarks.server
+python -m benchmarks.server
 """
 
-import tempfile
-import threading
+import asyncio
+import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
-from tritonclient.grpc import InferenceServerClient
 
-from benchmarks.publishing import publish
-from examples.local_server import serve
-from examples.triton_client import RemoteStream
-from txl_export import Bundle, export_bundle, package_repository
-from txl_export.bench.timing import zipf_ids
+from benchmarks.publishing import publish, write_option
+from benchmarks.serving import CLIENTS, LONGEST, Client, exported, serving
+from txl_export import Model, Sampler, load
 
-STREAMS = (1, 8, 64)
-HEADERS = ("Request", "Streams", "Tokens/s", "p50, ms", "p99, ms", "Mean batch", "Requests")
+PROMPT = list(range(1, 9))
+ROUNDS, SHORT_REQUESTS = 3, 40
 
 
-def measure(
-    client: InferenceServerClient,
-    warm_up: Any,
-    request: dict[str, Any],
-    count: int,
-    seconds: float,
-) -> tuple[list[float], float, float]:
-    """Each stream sends its next request when the last is answered.
-
-    Returns every latency, the time that all took, and the mean size of the server's batches.
-    """
-    streams, start = [RemoteStream(client) for _ in range(count)], threading.Barrier(count)
-
-    def converse(stream: RemoteStream) -> list[float]:
-        start.wait()
-        times = [time.perf_counter()]
-        while times[-1] < times[0] + seconds:
-            stream.send(**request)
-            times.append(time.perf_counter())
-        return times
-
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(lambda stream: stream.send(ids=warm_up, score=False), streams))
-        before = _counts(client)
-        times = list(pool.map(converse, streams))
-        requests, batches = _counts(client) - before
-        list(pool.map(RemoteStream.close, streams))
-    elapsed = max(own[-1] for own in times) - min(own[0] for own in times)
-    return [latency for own in times for latency in np.diff(own)], elapsed, requests / batches
+def backend_rate(model: Model, tokens: int) -> float:
+    """The clients' work as one steady batch on the pool, with no scheduler, text or socket."""
+    pool, samplers = model.backend.pool, [Sampler(seed=seed) for seed in range(CLIENTS)]
+    began = time.perf_counter()
+    slots, segment = [pool.take() for _ in samplers], np.array([PROMPT] * CLIENTS)
+    for _ in range(tokens):
+        prediction = pool.step(slots, segment, np.full(CLIENTS, segment.shape[1]))
+        chosen = map(Sampler.sample, samplers, prediction.next_tokens(range(CLIENTS)))
+        segment = np.array(list(chosen))[:, None]
+    return CLIENTS * tokens / (time.perf_counter() - began)
 
 
-def _counts(client: InferenceServerClient) -> Any:
-    statistics = client.get_inference_statistics("txl").model_stats[0]
-    return np.array([statistics.inference_count, statistics.execution_count])
+async def server_rate(client: Client, tokens: int, stream: bool) -> float:
+    began = time.perf_counter()
+    options = {"prompt": PROMPT, "max_tokens": tokens, "stream": stream}
+    replies = await asyncio.gather(*(client.complete(seed=i, **options) for i in range(CLIENTS)))
+    return sum(map(len, replies)) / (time.perf_counter() - began)
 
 
-@click.command()
-@click.argument("bundle", required=False)
-@click.option("--seconds", default=8.0, show_default=True, help="For each row.")
-@click.option("--threads", default=1, show_default=True, help="The model's CPU threads.")
-def main(bundle: str | None, seconds: float, threads: int) -> None:
-    """Time BUNDLE, or the demo model, with every stream's memory full."""
-    rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        opened = Bundle(bundle) if bundle else export_bundle("demo", Path(scratch, "bundle")).bundle
-        config, repository = opened.contract.config, Path(scratch, "repository")
-        package_repository(opened, repository, threads=threads)
-        length = config.mem_len + config.segment_len
-        ids = zipf_ids(np.random.default_rng(0), config.vocab_size, (length,))
-        requests: dict[str, tuple[int, dict[str, Any]]] = {
-            f"score {config.segment_len} tokens": (
-                config.segment_len,
-                {"ids": ids[: config.segment_len]},
-            ),
-            "generate 1 token": (1, {"max_tokens": 1}),
+async def beside(client: Client, seen: int, **long: Any) -> tuple[float, float]:
+    """The median latency of a one-token request, and the time of a step of the long one alone."""
+
+    async def progress() -> tuple[float, float, float]:
+        found = await client.metrics()
+        tokens = found["txl_prompt_tokens_total"] + found["txl_generated_tokens_total"]
+        return time.perf_counter(), found["txl_steps_total"], tokens
+
+    start, latencies = await progress(), []
+    running = asyncio.create_task(client.complete(**long))
+    while (
+        not running.done() and (await progress())[2] < start[2] + seen
+    ):  # until its memory is full
+        await asyncio.sleep(0.2)
+    before = await progress()
+    await asyncio.sleep(1)
+    after = await progress()
+    for pause in np.random.default_rng(0).uniform(0.01, 0.06, SHORT_REQUESTS):
+        await asyncio.sleep(pause)
+        began = time.perf_counter()
+        await client.complete(prompt=PROMPT[:1], max_tokens=1)
+        latencies.append(time.perf_counter() - began)
+    if not running.cancel():
+        running.result()
+        raise click.ClickException("the long request ended too soon; time a larger model")
+    return statistics.median(latencies), (after[0] - before[0]) / (after[1] - before[1])
+
+
+async def measure(bundle: Path, tokens: int) -> list[list[str]]:
+    model, rows = load(bundle), []
+    async with serving(bundle) as client:
+        backend_rate(model, 4)
+        await server_rate(client, 4, False)
+        rounds = [
+            [
+                backend_rate(model, tokens),
+                *[await server_rate(client, tokens, s) for s in (False, True)],
+            ]
+            for _ in range(ROUNDS)
+        ]
+        for column, name in enumerate(("whole", "streamed"), start=1):
+            own, served = (statistics.median(each[i] for each in rounds) for i in (0, column))
+            share = statistics.median(each[column] / each[0] for each in rounds)
+            rates = [f"{rate:,.0f} tokens/s" for rate in (served, own)]
+            rows.append([f"{CLIENTS} clients, {name}", *rates, f"{share:.0%}"])
+        longs = {
+            "generation": {"prompt": PROMPT, "max_tokens": LONGEST},
+            "prompt": {"prompt": [1] * (LONGEST // 2), "max_tokens": 1},
         }
-        with serve(repository) as address, InferenceServerClient(address) as client:
-            for name, (tokens, request) in requests.items():
-                for count in STREAMS:
-                    latencies, elapsed, batch = measure(client, ids, request, count, seconds)
-                    rate = f"{tokens * len(latencies) / elapsed:,.0f}"
-                    times = [f"{1e3 * t:.1f}" for t in np.percentile(latencies, [50, 99])]
-                    rows.append([name, count, rate, *times, f"{batch:.1f}", f"{len(latencies):,}"])
-    publish("server", HEADERS, rows, write=False, note=f"Model threads: {threads}.")
+        for name, long in longs.items():
+            latency, step = await beside(client, model.bundle.contract.config.mem_len, **long)
+            times = [f"{1e3 * latency:.1f} ms", f"{1e3 * step:.1f} ms a step"]
+            rows.append([f"One token, beside a long {name}", *times, f"{latency / step:.1f} steps"])
+    return rows
+
+
+@click.command(help=__doc__)
+@click.option("--model", default="base", show_default=True, help="A preset or a checkpoint.")
+@click.option("--precision", default="fp32", show_default=True)
+@click.option("--tokens", default=128, show_default=True, help="For each client, in each round.")
+@write_option
+def main(model: str, precision: str, tokens: int, write: bool) -> None:
+    with exported(model, precision) as bundle:
+        rows = asyncio.run(measure(bundle, tokens))
+    note = (
+        f"{model} in {precision}; {tokens} tokens after a prompt of {len(PROMPT)}; medians of {ROUNDS} "
+        f"rounds and of {SHORT_REQUESTS} requests. The clients run on the same cores."
+    )
+    publish("server", ("Load", "Server", "Its model alone", "Ratio"), rows, write, note)
 
 
 if __name__ == "__main__":

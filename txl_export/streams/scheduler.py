@@ -106,6 +106,8 @@ class Scheduler:
         jobs, self._generating = self._generating, []
         for job in jobs:
             self._alone(self._choose, job)
+        for job in jobs:  # last, so that whoever is woken works during the model's step
+            self._alone(self._announce, job)
         jobs = [job for job in jobs if not job.outcome]
         for at in range(0, len(jobs), self._max_batch):
             self._together(self._advance, jobs[at : at + self._max_batch])
@@ -185,11 +187,12 @@ class Scheduler:
         assert job.cursor
         job.tokens.append(job.generation.choose(job.cursor))
         self.tokens_generated += 1
-        if job.generation.left:
-            if job.on_token:
-                job.on_token(job)
-        elif not job.keep:
+        if not job.generation.left and not job.keep:
             job.end("done")
+
+    def _announce(self, job: Job) -> None:
+        if job.on_token and not job.tokens[-1].finish_reason:
+            job.on_token(job)
 
     def _advance(self, jobs: Sequence[Job]) -> None:
         read_tokens(_cursors(jobs), [job.tokens[-1].id for job in jobs])

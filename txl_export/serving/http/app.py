@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 from txl_export import limits
 from txl_export.errors import InputError
 from txl_export.serving.http import bodies
-from txl_export.serving.http.completions import Exchange, describe_error
+from txl_export.serving.http.completions import Exchange, Waker, describe_error
 from txl_export.serving.http.metrics import Metrics
 from txl_export.serving.http.replies import Choice
 from txl_export.serving.http.sessions import Sessions
@@ -45,6 +45,7 @@ class Server:
         self._model, self._name, self._key, self._raw, self.caps = model, name, api_key, raw, caps
         self.scheduler, self.sessions = Scheduler(model.runner, caps.max_batch), Sessions(caps)
         self._metrics = Metrics(self.scheduler, self.sessions, model.backend.pool)
+        self._waker = Waker()
         self._started, self.in_hand, self.draining = int(time.time()), 0, False
 
     def application(self) -> web.Application:
@@ -137,9 +138,8 @@ class Server:
             jobs = await _prepare(data, body.jobs, runner, self._raw, start, self.caps.max_tokens)
             previous = start.recent[-1] if start else None
             choices = [Choice(runner, body, i, job, previous) for i, job in enumerate(jobs)]
-            return await Exchange(self._name, body, choices, session).answer(
-                request, self.scheduler
-            )
+            exchange = Exchange(self._name, body, choices, session)
+            return await exchange.answer(request, self.scheduler, self._waker)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._describe_model()]})

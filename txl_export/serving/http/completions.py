@@ -7,6 +7,7 @@ import json
 import logging
 import secrets
 import time
+from collections import deque
 from typing import Any
 
 from aiohttp import web
@@ -20,6 +21,26 @@ from txl_export.streams.job import Job
 from txl_export.streams.scheduler import Scheduler
 
 _SEND_SECONDS = 60  # for a client that stops reading without leaving
+_NEVER_WAITS_BYTES = 2**14  # well under what asyncio buffers before it pauses a writer
+
+
+class Waker:
+    """Sets events from the scheduler's thread, with one system call for all of a step's."""
+
+    def __init__(self) -> None:
+        self._events: deque[asyncio.Event] = deque()
+        self._called = False
+
+    def set(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        self._events.append(event)
+        if not self._called:
+            self._called = True
+            loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        self._called = False
+        while self._events:
+            self._events.popleft().set()
 
 
 class Exchange:
@@ -36,13 +57,15 @@ class Exchange:
         }
         self._news, self._left = asyncio.Event(), False
 
-    async def answer(self, request: web.Request, scheduler: Scheduler) -> web.StreamResponse:
+    async def answer(
+        self, request: web.Request, scheduler: Scheduler, waker: Waker
+    ) -> web.StreamResponse:
         """A client that leaves cancels this, and the scheduler then drops its jobs."""
         loop = asyncio.get_running_loop()
 
         def wake(job: Job) -> None:
             if not self._left:
-                loop.call_soon_threadsafe(self._news.set)
+                waker.set(loop, self._news)
 
         for job in self._jobs:
             job.on_end, job.on_token = wake, wake if self._body.stream else None
@@ -68,7 +91,7 @@ class Exchange:
         events: list[Any] = []
         try:
             while not all(choice.ended for choice in self._choices):
-                await _send(response, events)
+                await _send(request, response, events)
                 await self._wait()
                 events = [self._head | {"choices": [part]} for part in await self._take()]
             self._commit()
@@ -78,7 +101,7 @@ class Exchange:
             raise
         except Exception as error:  # the status has gone out already
             events = [describe_error(error)[1]]
-        await _send(response, events, b"data: [DONE]\n\n")
+        await _send(request, response, events, b"data: [DONE]\n\n")
         return response
 
     async def _wait(self) -> bool:
@@ -108,9 +131,15 @@ class Exchange:
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
-async def _send(response: web.StreamResponse, events: list[Any], end: bytes = b"") -> None:
-    if data := "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode() + end:
+async def _send(
+    request: web.Request, response: web.StreamResponse, events: list[Any], end: bytes = b""
+) -> None:
+    data = "".join(f"data: {json.dumps(event)}\n\n" for event in events).encode() + end
+    unsent = request.transport.get_write_buffer_size() if request.transport else 0
+    if unsent + len(data) > _NEVER_WAITS_BYTES:
         await asyncio.wait_for(response.write(data), _SEND_SECONDS)
+    elif data:
+        await response.write(data)  # a timer would cost more than the token
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
