@@ -1,12 +1,13 @@
 """Builds with a planted fault. They run in the builder's process, so this imports no torch."""
 
 import os
+import re
 import sys
 import time
 from unittest import mock
 
 from txl_export.bundle.engine import PLAN
-from txl_export.engine import builder
+from txl_export.engine import builder, graph
 
 
 def forget_the_plugin(job, progress):
@@ -35,9 +36,38 @@ def mismatch_the_profile(job, progress):
 
 
 def corrupt_the_graph(job, progress):
-    graph = builder._graph(None, job).replace(b"Softmax", b"Softmix")
-    with mock.patch.object(builder, "_graph", return_value=graph):
+    corrupt = graph.engine_graph(job.bundle).replace(b"Softmax", b"Softmix")
+    with mock.patch.object(graph, "engine_graph", return_value=corrupt):
         builder.run_build(job, progress)
+
+
+def list_kernels(job, progress):
+    """Builds, and returns for each plan the kernels in the builder's log, and its flags."""
+    trt, configuration, plans = builder.load_library(job.target.library), builder._configuration, []
+    log = builder.message_log(trt)
+
+    def record(self, severity, message):
+        lines = (line for line in message.splitlines() if ", LayerType: " in line)
+        plans[-1]["kernels"] += lines
+        if total := re.match(r"Total Weights Memory: (\d+)", message):
+            plans[-1]["weights"] = int(total[1])
+
+    def detailed(*arguments):
+        def configure(*made):
+            config = configuration(*arguments)(*made)
+            config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+            plans[-1]["user_allocation"] = config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            return config
+
+        plans.append({"kernels": []})
+        return configure
+
+    with (
+        mock.patch.object(type(log), "log", record),
+        mock.patch.object(builder, "_configuration", detailed),
+    ):
+        builder.run_build(job, progress)
+    return dict(zip(job.parts, plans, strict=True))
 
 
 def abort(job, progress):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from tests.bundles import scratch_folder, tiny_bundle
-from txl_export.bundle.engine import Engine
+from txl_export.bundle.engine import BODY, PLAN, Engine
 from txl_export.engine import build_engine
 from txl_export.optional import installed
 
@@ -17,20 +17,24 @@ needs_rtx = pytest.mark.skipif(
     reason="needs TensorRT-RTX, Polygraphy and Triton",
 )
 
+# Tables that are large enough to be quantized, and sizes that TensorRT wants padded.
+QUANTIZED = {"vocab_size": 2100, "cutoffs": (1025,), "n_layers": 1, "d_inner": 70}
+
 # What each engine was built from, by its plan's bytes, for the stand-in that can't read a plan.
 ORIGINS = {}
 
 
-def built(attention="native", **options):
+def built(attention="native", parts="all", **options):
     """A bundle and its build's result, both read-only. `options` are `tiny_bundle`'s."""
-    return _built(tiny_bundle(**options)[0], attention)
+    return _built(tiny_bundle(**options)[0], attention, parts)
 
 
 @functools.cache
-def _built(bundle, attention):
+def _built(bundle, attention, parts):
     with mock.patch("txl_export.engine.target.find_gpu", return_value=None):  # not even a stand-in
-        result = build_engine(bundle, scratch_folder(), attention=attention, sm=86)
-    ORIGINS[result.engine.file.read_bytes()] = bundle, result.engine
+        result = build_engine(bundle, scratch_folder(), attention=attention, sm=86, parts=parts)
+    for name in {PLAN, BODY} & result.engine.files.keys():
+        ORIGINS[result.engine.files[name].read_bytes()] = bundle, result.engine, name == PLAN
     return bundle, result
 
 

@@ -12,7 +12,8 @@ import pytest
 from tests.bundles import tiny_bundle
 from tests.cli.running import refusal, run
 from tests.engine import children
-from tests.engine.engines import built, copy_of, needs_rtx
+from tests.engine.engines import QUANTIZED, built, copy_of, needs_rtx
+from tests.tiny import XLNET
 from txl_export import CheckError, InputError, UnavailableError, build_engine
 from txl_export.bundle.engine import Engine, Shapes
 from txl_export.engine import build
@@ -24,7 +25,12 @@ def test_a_native_engine_says_what_it_takes_and_that_it_is_not_verified():
     bundle, result = built()
     engine = Engine(result.engine.file)
     manifest = engine.manifest
-    assert sorted(path.name for path in engine.folder.iterdir()) == ["engine.json", "model.engine"]
+    assert sorted(path.name for path in engine.folder.iterdir()) == [
+        "body.engine",
+        "engine.json",
+        "kernels.bin",
+        "model.engine",
+    ]
     assert (manifest.attention, manifest.plugin_layers, manifest.sm) == ("native", 0, 86)
     assert manifest.profiles == [Shapes(1, 8, 6, 8), Shapes(1, 8, 1, 1)]
     assert not manifest.verified
@@ -53,10 +59,10 @@ def test_a_plugin_engine_has_one_plugin_in_each_layer_and_carries_its_kernels(op
     "options",
     [
         {"precision": "bf16"},
-        {"precision": "int8"},
-        {"precision": "int4"},
+        QUANTIZED | {"precision": "int4"},
         {"memory": "hidden"},
         {"input_kind": "embeddings", "output_kind": "hidden"},
+        XLNET | {"output_kind": "hidden"},
     ],
     ids=str,
 )
@@ -67,6 +73,13 @@ def test_every_kind_of_bundle_builds(options):
     plan = engine.file.read_bytes()
     assert all(spec.name.encode() in plan for spec in contract.inputs + contract.outputs)
     assert ("nll" in [spec.name for spec in engine.outputs]) == (contract.output == "log_probs")
+
+
+def test_a_body_alone_has_no_whole_engine_to_give():
+    engine = built(parts="body", output_kind="hidden")[1].engine
+    assert (list(engine.files), engine.inputs) == (["body.engine", "kernels.bin"], [])
+    with pytest.raises(InputError, match="--parts whole"):
+        engine.whole_file()
 
 
 def test_auto_without_a_gpu_builds_native_and_prints_the_command_that_verifies_it(tmp_path):
@@ -109,6 +122,7 @@ def test_an_older_chip_gets_native_attention_with_the_reason_and_reports_progres
     )
     assert (result.engine.attention, result.engine.manifest.sm) == ("native", 75)
     assert "needs SM 80 (Ampere) or later, not SM 75" in result.notes[0]
+    assert result.notes[1].startswith("Only the whole engine was built")
     assert stages[0] == ("native attention: parsing", 0, 1)
     assert len(stages) > 1
 
@@ -116,15 +130,21 @@ def test_an_older_chip_gets_native_attention_with_the_reason_and_reports_progres
 @pytest.mark.parametrize(
     ("options", "arguments", "status", "cause"),
     [
-        ({}, "--attention plugin --sm 75", 2, "not SM 75; give --attention native"),
+        (
+            {"precision": "fp16"},
+            "--attention plugin --sm 75",
+            2,
+            "not SM 75; give --attention native",
+        ),
         ({"memory": "hidden"}, "--attention plugin", 2, "has --memory hidden"),
+        (XLNET | {"output_kind": "hidden"}, "--attention plugin", 2, "this model is bidirectional"),
         ({"precision": "bf16"}, "--sm 75", 2, "no bf16 arithmetic"),
         ({}, "--sm 8", 2, "sm is 8"),
         ({}, "--sm 73", 2, "doesn't build for SM 73; give one of 75, 80"),
         ({}, "--opt-length 9", 2, "over the maximum of 8"),
         ({}, "--timing-cache timings", 2, "drop --timing-cache"),
         ({}, "--attention plugin --aot", 3, "no ahead-of-time plugins"),
-        ({}, "--sm 75", 3, "FP32 GEMM is not supported"),
+        ({}, "--sm 75", 2, "export with --precision fp16"),
         ({}, "--library tensorrt", 3, "builds only for the GPU that it runs on"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.cli.running import refusal, run
@@ -33,7 +34,7 @@ def machine(monkeypatch):
 
     def tamper(engine, results):
         if engine.attention in machine.wrong:
-            results["new_mem_v_01"] *= 1.01
+            results.get("new_mem_v_01", np.empty(0))[...] *= 1.01
 
     def time_backends(backends, **sizes):
         assert (sizes["batch"], sizes["segment_len"]) == (1, 6)
@@ -56,7 +57,9 @@ def test_auto_keeps_the_faster_engine(machine, tmp_path, faster):
     assert (engine.attention, engine.verified) == (faster, True)
     assert engine.manifest.verification.startswith("on Stand-in GPU: passed")
     assert engine.file.read_bytes() == built(faster)[1].engine.file.read_bytes()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["engine.json", "model.engine"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
+        [*engine.files, "engine.json"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ try:
 except Exception:
     _HAS_DRIVER = False
 
-_FORBIDDEN_IN_CAPTURE = {"cuStreamSynchronize", "cuEventSynchronize", "cuModuleLoadData"}
+_FORBIDDEN_IN_CAPTURE = {
+"cuStreamSynchronize", "cuEventSynchronize", "cuModuleLoadData", "cuMemAlloc", "cuMemAllocHost", "cuGraphLaunch",
+}  # fmt: skip
 _converted = set()
 
 
@@ -48,7 +50,7 @@ class Device:
         self.sm, self.multiprocessors, self.cuda_version = sm, multiprocessors, cuda_version
         self.calls, self.launches, self.failures = [], [], {}
         self.allocations, self.pinned = {}, {}
-        self.uploaded = self.downloaded = 0
+        self.uploaded = self.downloaded = self.copied = 0
         self.kernels, self.run_kernel = [], None  # for tests that launch any
         self._queue, self._captured = [], None
         self._objects, self._numbers = {}, itertools.count(1)
@@ -154,6 +156,8 @@ class Device:
         self.submit(lambda: self._copy(host, self.bytes_at(pointer, n_bytes).ctypes.data, n_bytes))
 
     def cuMemcpyDtoDAsync(self, target, source, n_bytes, stream):
+        assert abs(target - source) >= n_bytes, "a copy may not overlap itself"
+        self.copied += n_bytes
         self.submit(
             lambda: np.copyto(self.bytes_at(target, n_bytes), self.bytes_at(source, n_bytes))
         )
@@ -174,7 +178,7 @@ class Device:
         self._queue += self._objects[int(executable)]
 
     def cuModuleLoadData(self, image):
-        (kernel,) = (k for k in self.kernels if image in (k.cubin, k.ptx.encode() + b"\0"))
+        kernel = next(k for k in self.kernels if image in (k.cubin, k.ptx.encode() + b"\0"))
         if image == kernel.cubin and kernel.sm != self.sm:
             self.failures["cuModuleLoadData"] = "CUDA_ERROR_NO_BINARY_FOR_GPU"
         else:

@@ -12,6 +12,7 @@ from tests.plugin.graphs import cpu_session, fresh_state
 from tests.upstream import expected, lengths_of, needs_upstream
 from txl_export.bundle import files
 from txl_export.checkpoints import load_checkpoint
+from txl_export.engine.fusion import Fusion
 from txl_export.engine.graph import engine_graph
 from txl_export.export import export_bundle
 from txl_export.kernels.geometry import INPUTS, Geometry
@@ -19,7 +20,7 @@ from txl_export.kernels.geometry import INPUTS, Geometry
 
 def test_each_layer_becomes_one_node_and_nothing_else_touches_the_memory():
     bundle, _ = tiny_bundle()
-    model = onnx.load_from_string(engine_graph(bundle, 86))
+    model = onnx.load_from_string(engine_graph(bundle, Fusion(86)))
     fused = [node for node in model.graph.node if node.op_type == "RelativeAttention"]
     assert [node.output[1:] for node in fused] == [
         ["new_mem_k_00", "new_mem_v_00"],
@@ -43,7 +44,7 @@ def test_each_layer_becomes_one_node_and_nothing_else_touches_the_memory():
 )
 def test_the_portable_body_computes_what_the_plain_graph_does(options, tolerance):
     bundle, _ = tiny_bundle(**options)
-    sessions = [cpu_session(bundle, engine_graph(bundle, sm)) for sm in (None, 86)]
+    sessions = [cpu_session(bundle, engine_graph(bundle, f)) for f in (None, Fusion(86))]
     random, states = np.random.default_rng(0), [fresh_state(bundle.contract, 3)] * 2
     for length in [8, 1, 5, 8, 8, 3, 8, 8]:
         ids = random.integers(0, 50, (2, 3, length))
@@ -72,7 +73,7 @@ def test_a_model_with_the_kernel_as_its_attention_gives_the_upstream_losses(name
     class RelativeAttention(OpRun):
         op_domain = "txl"
 
-        def _run(self, *inputs, sm, program, plugin_namespace, plugin_version, **sizes):
+        def _run(self, *inputs, sm, program, in_place, plugin_namespace, plugin_version, **sizes):
             operands = dict(zip(INPUTS, map(torch.tensor, inputs), strict=True))
             operands = {name: tensor.contiguous() for name, tensor in operands.items()}
             calls.append(
@@ -80,7 +81,7 @@ def test_a_model_with_the_kernel_as_its_attention_gives_the_upstream_losses(name
             )
             return calls[-1].numpy(), operands["key_ring"].numpy(), operands["value_ring"].numpy()
 
-    model = onnx.load_from_string(engine_graph(bundle, 86, portable=False))
+    model = onnx.load_from_string(engine_graph(bundle, Fusion(86, portable=False)))
     onnx.load_external_data_for_model(model, str(bundle.path(files.MODEL).parent))
     evaluator = ReferenceEvaluator(model, new_ops=[RelativeAttention])
     tokens, losses = np.array(record["tokens"][:1]), []

@@ -1,3 +1,3 @@
-from txl_export.backends.tensorrt.whole import TensorRtBackend
+from txl_export.backends.tensorrt.backend import TensorRtBackend
 
 __all__ = ["TensorRtBackend"]

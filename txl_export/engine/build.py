@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from txl_export.bundle import Bundle, files
-from txl_export.bundle.engine import PLAN, Engine
+from txl_export.bundle.engine import Engine
+from txl_export.engine.body import body_obstacle
 from txl_export.engine.builder import BuildJob, run_build
 from txl_export.engine.child import run_in_child
 from txl_export.engine.profiles import PARITY_BATCH, BuildProfile, load_profile
@@ -26,6 +27,8 @@ from txl_export.machine.tensorrt import TENSORRT
 from txl_export.optional import require
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage import atomic
+
+PARTS = ("all", "body", "whole")
 
 
 @dataclass(frozen=True)
@@ -55,16 +58,41 @@ def build_engine(
     library: str | None = None,
     aot: bool = False,
     timing_cache: str | os.PathLike[str] | None = None,
+    parts: str = "all",
+    plugin_library: str | os.PathLike[str] | None = None,
+    in_place: bool = True,
     force: bool = False,
     progress: StageProgress = no_stages,
 ) -> BuildResult:
-    """Write an engine folder. With the target GPU here, only an engine that passes parity is kept."""
+    """Write an engine folder. With the target GPU here, only an engine that passes parity is kept.
+
+    `parts` is "body" for our own backend, "whole" for other programs, or "all". With `in_place`
+    off, the whole engine's plugin copies its rings, for a program that binds outputs apart.
+    """
     started, output = time.perf_counter(), Path(output)
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     profile = profile if isinstance(profile, BuildProfile) else load_profile(profile)
-    profile.shapes(bundle.contract)  # refuses sizes that can't be built, before any work
-    target = choose_target(library, None if sm is None else check_range("sm", sm, 70, 999))
-    attentions, notes = choose_attentions(attention, bundle.contract, target, aot)
+    if parts not in PARTS:
+        raise InputError(f"parts is {parts!r}; give one of {', '.join(PARTS)}")
+    if aot and not in_place:
+        raise InputError(
+            "an ahead-of-time plugin always works in place; drop --aot or --no-in-place"
+        )
+    profile.shapes(
+        bundle.contract, whole=parts != "body"
+    )  # refuses sizes that can't be built, before any work
+    target = choose_target(
+        library, None if sm is None else check_range("sm", sm, 70, 999), profile.sm
+    )
+    attentions, notes = choose_attentions(
+        attention, bundle.contract, target, aot, plugin_library is not None
+    )
+    wanted = ("whole", "body") if parts == "all" else (parts,)
+    if "body" in wanted and (reason := body_obstacle(target.sm)):
+        if parts == "body":
+            raise UnavailableError(f"{reason}; give --parts whole")
+        wanted = ("whole",)
+        notes.append(f"Only the whole engine was built: {reason}.")
     if profile.ignored_keys:
         notes.append(f"The profile's unknown keys were ignored: {', '.join(profile.ignored_keys)}.")
     if profile.max_batch < PARITY_BATCH:
@@ -72,11 +100,15 @@ def build_engine(
     require("onnx_ir", "building an engine", "onnx onnx-ir")
     bundle.path(files.MODEL)
     cache = _timing_cache(target, Path(timing_cache) if timing_cache else None)
+    plugin = Path(plugin_library).absolute() if plugin_library else None
     command = shlex.join(["txl-export", "parity", str(bundle.folder), "--engine", str(output)])
 
     with atomic.new_folder(output, force=force, is_ours=Engine.is_engine) as draft:
         jobs = [
-            BuildJob(bundle, draft / kind, target, kind, aot, profile, cache) for kind in attentions
+            BuildJob(
+                bundle, draft / kind, target, kind, aot, profile, cache, wanted, plugin, in_place
+            )
+            for kind in attentions
         ]
         if target.gpu is None:
             _build(jobs[0], progress)
@@ -92,7 +124,8 @@ def build_engine(
                 if not t.passed
             ]
         manifest = Engine(draft / kept).manifest
-        (draft / kept / PLAN).rename(draft / PLAN)
+        for name in manifest.file_names:
+            (draft / kept / name).rename(draft / name)
         for job in jobs:
             shutil.rmtree(job.folder)
         Engine.seal(

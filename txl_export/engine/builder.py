@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from txl_export.bundle import Bundle, files
-from txl_export.bundle.engine import PLAN, Engine, EngineManifest, Shapes, engine_io
+from txl_export.bundle.contract import TensorSpec
+from txl_export.bundle.engine import (
+    BODY,
+    KERNELS,
+    PLAN,
+    PLUGIN_LIBRARY,
+    Engine,
+    EngineManifest,
+    Shapes,
+    engine_io,
+    sized,
+)
+from txl_export.engine.body import compiled_routines, describe_body
 from txl_export.engine.profiles import BuildProfile
 from txl_export.engine.target import Target
 from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.kernels.geometry import OLDEST_SM
+from txl_export.machine.plugin_library import load_plugin_library
 from txl_export.machine.tensorrt import RTX, TITLES, load_library, message_log, release_of
 from txl_export.progress import StageProgress
+
+if TYPE_CHECKING:
+    from txl_export.engine.fusion import Fusion
 
 # TensorRT only warns that a profile's shapes don't fit the graph, and builds an engine anyway.
 _UNSOUND_PROFILE = "not self-consistent"
@@ -28,47 +45,41 @@ class BuildJob:
     aot: bool
     profile: BuildProfile
     timing_cache: Path | None
+    parts: tuple[str, ...] = ("whole",)
+    plugin_library: Path | None = None
+    in_place: bool = True
 
 
 def run_build(job: BuildJob, progress: StageProgress) -> None:
-    """Write an engine, marked as not verified, into the job's folder."""
-    from polygraphy.backend.trt import engine_bytes_from_network
-    from polygraphy.exception import PolygraphyException
-    from polygraphy.logger import G_LOGGER
+    """Write an engine folder, marked as not verified."""
+    from txl_export.engine.graph import body_graph, engine_graph
 
-    G_LOGGER.module_severity = G_LOGGER.CRITICAL
-    trt, contract = load_library(job.target.library), job.bundle.contract
-    log, title = message_log(trt), f"{TITLES[job.target.library]} {trt.__version__}"
-    shapes = job.profile.shapes(contract)
-    create_config = _configuration(trt, job, shapes, progress)
-
+    trt, bundle, contract = load_library(job.target.library), job.bundle, job.bundle.contract
+    shapes = job.profile.shapes(contract, whole="whole" in job.parts)
+    fusion = _register_plugin(trt, job) if job.attention == "plugin" else None
+    inputs, outputs = engine_io(contract) if "whole" in job.parts else ([], [])
+    body = describe_body(bundle, job.attention, job.profile) if "body" in job.parts else None
     progress("parsing", 0, 1)
-    builder, network, parser = parse(trt, job.bundle, _graph(trt, job))
-    plugin_layers = count_plugins(
-        trt, network, contract.config.n_layers * (job.attention == "plugin")
-    )
-
-    cache = str(job.timing_cache) if job.timing_cache else None
-    try:
-        plan = engine_bytes_from_network(
-            (builder, network, parser), create_config, save_timing_cache=cache
+    if inputs:
+        graph = engine_graph(bundle, fusion and replace(fusion, in_place=job.in_place))
+        plan = _build(trt, job, graph, _profiles(inputs, shapes, 1), progress)
+        (job.folder / PLAN).write_bytes(plan)
+    if body:
+        profiles = _profiles(body.inputs, shapes, body.max_streams)
+        plan = _build(trt, job, body_graph(bundle, body, fusion), profiles, progress)
+        (job.folder / BODY).write_bytes(plan)
+        progress("compiling the head", 0, 1)
+        (job.folder / KERNELS).write_bytes(
+            compiled_routines(bundle, body, job.attention, job.target.sm)
         )
-    except PolygraphyException as error:
-        raise UnavailableError(
-            f"{title} can't build this {contract.precision} graph with {job.attention} attention "
-            f"({log.reason()}); try another precision or attention, or a smaller --max-batch"
-        ) from error
-    if unsound := next((warning for warning in log.warnings if _UNSOUND_PROFILE in warning), None):
-        raise InputError(f"the profile doesn't fit the graph ({unsound[:300]}); lower its sizes")
-
-    (job.folder / PLAN).write_bytes(plan)
-    inputs, outputs = engine_io(contract)
+    if job.plugin_library:
+        shutil.copyfile(job.plugin_library, job.folder / PLUGIN_LIBRARY)
     manifest = EngineManifest(
-        graph_id=job.bundle.graph_id,
+        graph_id=bundle.graph_id,
         precision=contract.precision,
         attention=job.attention,
-        plugin_layers=plugin_layers,
-        needs_python=job.attention == "plugin" and not job.aot,
+        plugin_layers=_plugin_layers(job),
+        needs_python=job.attention == "plugin" and not job.aot and not job.plugin_library,
         library=job.target.library,
         library_version=trt.__version__,
         sm=job.target.sm,
@@ -77,8 +88,42 @@ def run_build(job: BuildJob, progress: StageProgress) -> None:
         outputs=outputs,
         verified=False,
         verification="not verified: it was built without its GPU",
+        body=body,
+        plugin_library=job.plugin_library is not None,
+        in_place=job.in_place or job.attention != "plugin",
     )
     Engine.seal(job.folder, manifest)
+
+
+def _build(
+    trt: Any, job: BuildJob, graph: bytes, profiles: list[Any], progress: StageProgress
+) -> Any:
+    from polygraphy.backend.trt import engine_bytes_from_network
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    G_LOGGER.module_severity = G_LOGGER.CRITICAL
+    log, title = message_log(trt), f"{TITLES[job.target.library]} {trt.__version__}"
+    create_config = _configuration(trt, job, profiles, progress)
+    builder, network, parser = parse(trt, job.bundle, graph)
+    count_plugins(trt, network, _plugin_layers(job))
+    cache = str(job.timing_cache) if job.timing_cache else None
+    try:
+        plan = engine_bytes_from_network(
+            (builder, network, parser), create_config, save_timing_cache=cache
+        )
+    except PolygraphyException as error:
+        raise UnavailableError(
+            f"{title} can't build this {job.bundle.contract.precision} graph with {job.attention} attention "
+            f"({log.reason()}); try another precision or attention, or a smaller --max-batch"
+        ) from error
+    if unsound := next((warning for warning in log.warnings if _UNSOUND_PROFILE in warning), None):
+        raise InputError(f"the profile doesn't fit the graph ({unsound[:300]}); lower its sizes")
+    return plan
+
+
+def _plugin_layers(job: BuildJob) -> int:
+    return job.bundle.contract.config.n_layers * (job.attention == "plugin")
 
 
 def parse(trt: Any, bundle: Bundle, graph: bytes) -> tuple[Any, Any, Any]:
@@ -97,7 +142,7 @@ def parse(trt: Any, bundle: Bundle, graph: bytes) -> tuple[Any, Any, Any]:
     return builder, network, parser
 
 
-def count_plugins(trt: Any, network: Any, expected: int) -> int:
+def count_plugins(trt: Any, network: Any, expected: int) -> None:
     layers = (network.get_layer(index) for index in range(network.num_layers))
     found = sum(layer.type == trt.LayerType.PLUGIN_V3 for layer in layers)
     if found != expected:
@@ -105,36 +150,40 @@ def count_plugins(trt: Any, network: Any, expected: int) -> int:
             f"TensorRT made {found} plugin layers, not {expected}, so attention would silently have "
             "been something else; give --attention native, or upgrade TensorRT"
         )
-    return found
 
 
-def _graph(trt: Any, job: BuildJob) -> bytes:
-    from txl_export.engine.graph import engine_graph
-
-    if job.attention == "native":
-        return engine_graph(job.bundle)
+def _register_plugin(trt: Any, job: BuildJob) -> Fusion:
     from txl_export.backends.tensorrt import aot_form, python_form
+    from txl_export.engine.fusion import Fusion
 
     if job.aot and not hasattr(trt, "QuickPluginCreationRequest"):
         raise UnavailableError(
             f"TensorRT {trt.__version__} has no ahead-of-time plugins; use 10.9 or later, or drop --aot"
         )
-    (aot_form if job.aot else python_form).register(trt)
+    if job.plugin_library:
+        load_plugin_library(trt, job.plugin_library)
+    else:
+        (aot_form if job.aot else python_form).register(trt)
     # Before 10.7 the parser prefers a node's portable body to its plugin.
     portable = job.target.library == RTX or release_of(trt.__version__) >= (10, 7)
-    return engine_graph(job.bundle, job.target.sm or OLDEST_SM, aot=job.aot, portable=portable)
+    return Fusion(job.target.sm or OLDEST_SM, job.aot, portable)
 
 
-def _configuration(trt: Any, job: BuildJob, shapes: list[Shapes], progress: StageProgress) -> Any:
-    from polygraphy.backend.trt import CreateConfig, Profile
+def _profiles(inputs: list[TensorSpec], shapes: list[Shapes], seats: int) -> list[Any]:
+    from polygraphy.backend.trt import Profile
 
     profiles = [Profile() for _ in shapes]
     for profile, sizes in zip(profiles, shapes, strict=True):
-        for spec in engine_io(job.bundle.contract)[0]:
-            best = spec.sized(sizes.opt_batch, sizes.opt_length)
-            profile.add(
-                spec.name, spec.sized(1), best, spec.sized(sizes.max_batch, sizes.max_length)
-            )
+        for spec in inputs:
+            best = sized(spec, sizes.opt_batch, sizes.opt_length, sizes.opt_batch)
+            most = sized(spec, sizes.max_batch, sizes.max_length, seats)
+            profile.add(spec.name, sized(spec, 1, 1, 1), best, most)
+    return profiles
+
+
+def _configuration(trt: Any, job: BuildJob, profiles: list[Any], progress: StageProgress) -> Any:
+    from polygraphy.backend.trt import CreateConfig
+
     options: dict[str, Any] = {
         "profiles": profiles,
         "progress_monitor": _monitor(trt, progress),
@@ -158,6 +207,8 @@ def _configuration(trt: Any, job: BuildJob, shapes: list[Shapes], progress: Stag
     def configure(builder: Any, network: Any) -> Any:
         config = create(builder, network)
         config.clear_flag(trt.BuilderFlag.TF32)  # fp32 means fp32
+        if job.target.library == RTX:  # or it may allocate in a step, which can't be captured
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         # Polygraphy's own option would turn off the preview features that are on by default.
         config.set_preview_feature(
             trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, job.attention == "plugin"

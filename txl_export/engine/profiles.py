@@ -16,13 +16,15 @@ from txl_export.errors import InputError
 from txl_export.storage.jsonfile import read_json
 
 PARITY_BATCH = 2  # an engine that took fewer streams could never be checked
-_MAX_ELEMENTS = 2**31 - 1  # TensorRT's limit for most tensors
+MAX_ELEMENTS = 2**31 - 1  # TensorRT's limit for most tensors
 _RANGES = {
     "opt_batch": (1, limits.MAX_BATCH),
     "max_batch": (1, limits.MAX_BATCH),
     "opt_length": (1, limits.MAX_SEGMENT_LEN),
     "workspace_mib": (1, 2**20),
     "optimization_level": (0, 5),
+    "sm": (70, 999),
+    "max_streams": (2, 2**20),
 }
 
 
@@ -36,6 +38,8 @@ class BuildProfile:
     workspace_mib: int | None = None  # all of the GPU's memory
     optimization_level: int | None = None  # the builder's own default
     ignored_keys: tuple[str, ...] = ()  # what its file had besides, for the build to report
+    sm: int | None = None  # the chip that the profile is for
+    max_streams: int | None = None  # in a plugin engine's pool, idle ones included
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -48,10 +52,16 @@ class BuildProfile:
                 f"opt_batch is {self.opt_batch}, over max_batch of {self.max_batch}; raise max_batch"
             )
 
-    def shapes(self, contract: Contract) -> list[Shapes]:
+    @property
+    def streams(self) -> int:
+        return max(self.max_streams or max(256, 16 * self.max_batch), self.max_batch, PARITY_BATCH)
+
+    def shapes(self, contract: Contract, *, whole: bool = True) -> list[Shapes]:
         """The general profile comes first: a runtime that chooses none gets that one."""
         batches = self.opt_batch, max(self.max_batch, PARITY_BATCH)
-        _check_volume(contract, batches[1])
+        _check_volume(
+            contract if whole else dataclasses.replace(contract, output="hidden"), batches[1]
+        )
         longest = contract.max_segment_len
         general = Shapes(*batches, contract.check_segment_len(self.opt_length), longest)
         if self.one_token_profile and general.opt_length > 1:
@@ -90,8 +100,8 @@ def _check_volume(contract: Contract, max_batch: int) -> None:
     inputs, outputs = engine_io(contract)
     for spec in inputs + outputs:
         per_stream = math.prod(spec.sized(1, contract.max_segment_len))
-        if max_batch * per_stream > _MAX_ELEMENTS:
-            most = _MAX_ELEMENTS // per_stream
+        if max_batch * per_stream > MAX_ELEMENTS:
+            most = MAX_ELEMENTS // per_stream
             remedy = f"give --max-batch {most} or less, or " if most >= PARITY_BATCH else ""
             raise InputError(
                 f"at batch {max_batch}, {spec.name} would pass TensorRT's limit of 2^31 elements; "

@@ -19,15 +19,20 @@ class Trial:
 
 
 def run_trial(job: tuple[Bundle, Path], progress: StageProgress) -> Trial:
-    from txl_export.backends import open_backend
+    from txl_export.backends.tensorrt import open_engine
     from txl_export.bench import time_backends
     from txl_export.parity import check_parity
 
     bundle, folder = job
-    engine, backend = Engine(folder), open_backend(bundle, engine=folder)
-    parity = check_parity(bundle, backend, progress=lambda *done: progress("parity", *done))
-    if not parity.passed:
-        return Trial(engine.attention, False, parity.summary)
+    engine = Engine(folder)
+    # The body comes last, since it is the one to time. The first is unloaded by then.
+    for whole in [True] * bool(engine.inputs) + [False] * (engine.manifest.body is not None):
+        backend = None
+        backend = open_engine(bundle, folder, whole=whole)
+        parity = check_parity(bundle, backend, progress=lambda *done: progress("parity", *done))
+        if not parity.passed:
+            return Trial(engine.attention, False, parity.summary)
+    assert backend is not None
     progress("timing", 0, 1)
     sizes = engine.manifest.profiles[0]
     (timing,) = time_backends(

@@ -119,6 +119,9 @@ class Stream:
     def download(self, array: NDArray[Any], pointer: int) -> None:
         call("cuMemcpyDtoHAsync", array.ctypes.data, pointer, array.nbytes, self._stream)
 
+    def copy(self, target: int, source: int, n_bytes: int) -> None:
+        call("cuMemcpyDtoDAsync", target, source, n_bytes, self._stream)
+
     def zero(self, pointer: int, n_bytes: int) -> None:
         call("cuMemsetD8Async", pointer, 0, n_bytes, self._stream)
 

@@ -6,7 +6,8 @@ from txl_export.backends.backend import Backend
 from txl_export.bundle import Bundle
 
 
-def open_engine(bundle: Bundle, path: Path) -> Backend:
-    from txl_export.backends.tensorrt.whole import TensorRtBackend
+def open_engine(bundle: Bundle, path: Path, *, whole: bool = False) -> Backend:
+    """It runs the folder's body engine if it has one, unless `whole` asks for model.engine."""
+    from txl_export.backends.tensorrt.backend import TensorRtBackend
 
-    return TensorRtBackend(bundle, path)
+    return TensorRtBackend(bundle, path, whole=whole)

@@ -28,19 +28,20 @@ def register(trt: Any) -> Any:
     class Plugin(
         trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuildV2, trt.IPluginV3OneRuntime
     ):
-        def __init__(self, version: str, packed: bytes) -> None:
+        def __init__(self, version: str, packed: bytes, in_place: bool = True) -> None:
             for base in Plugin.__bases__:
                 base.__init__(self)
             self.plugin_namespace, self.plugin_name, self.plugin_version = NAMESPACE, NAME, version
             self.num_outputs = len(OUTPUTS)
             self.packed, self.program = packed, _unpacked(packed)
+            self._in_place = in_place
             self._operands = (INPUTS if version == VERSION else first_version.INPUTS) + OUTPUTS
 
         def get_capability_interface(self, capability: Any) -> Plugin:
             return self
 
         def clone(self) -> Plugin:
-            return Plugin(self.plugin_version, self.packed)
+            return Plugin(self.plugin_version, self.packed, self._in_place)
 
         def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
             return [input_types[index] for index in _SHAPED_LIKE]
@@ -55,7 +56,7 @@ def register(trt: Any) -> Any:
             return tensor.format == trt.TensorFormat.LINEAR and tensor.type == getattr(trt, dtype)
 
         def get_aliased_input(self, output: int) -> int:
-            return _SHAPED_LIKE[output] if OUTPUTS[output] in ALIASES else -1
+            return _SHAPED_LIKE[output] if self._in_place and OUTPUTS[output] in ALIASES else -1
 
         def get_workspace_size(self, inputs: Any, outputs: Any) -> int:
             return self.program.schedule.workspace_bytes
@@ -91,17 +92,19 @@ def register(trt: Any) -> Any:
         def __init__(self, version: str) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.plugin_namespace, self.name, self.plugin_version = NAMESPACE, NAME, version
-            self._field = trt.PluginField(
-                "program", np.array([], np.int8), trt.PluginFieldType.INT8
-            )
-            self._fields = trt.PluginFieldCollection([self._field])
+            self._each = [
+                trt.PluginField("program", np.array([], np.int8), trt.PluginFieldType.INT8),
+                trt.PluginField("in_place", np.array([], np.int64), trt.PluginFieldType.INT64),
+            ]
+            self._fields = trt.PluginFieldCollection(self._each)
             self.field_names = self._fields
 
         def create_plugin(self, name: str, fields: Any, phase: Any) -> Plugin:
-            """From a node's attribute while building, and from the serialized fields later."""
+            """From a node's attributes while building, and from the serialized fields later."""
             given = {field.name: field.data for field in fields}
             if "program" in given:
-                return Plugin(self.plugin_version, given["program"].tobytes())
+                in_place = bool(given.get("in_place", [1])[0])
+                return Plugin(self.plugin_version, given["program"].tobytes(), in_place)
             return Plugin(self.plugin_version, first_version.program_of(given).pack())
 
     creators = {version: Creator(version) for version in (first_version.VERSION, VERSION)}

@@ -1,1 +1,1 @@
-"""The CUDA kernels, in Triton. Only `binary` and `schedule` can be imported without it."""
+"""The CUDA kernels, in Triton. `binary`, `routines` and `schedule` can be imported without it."""

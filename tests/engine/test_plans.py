@@ -1,0 +1,78 @@
+"""What TensorRT-RTX would run on each step, read from the log of a real build."""
+
+import functools
+import math
+import re
+
+import pytest
+
+from tests.bundles import scratch_folder, tiny_bundle
+from tests.engine import children
+from tests.engine.engines import needs_rtx
+from txl_export.engine.builder import BuildJob
+from txl_export.engine.child import run_in_child
+from txl_export.engine.profiles import BuildProfile
+from txl_export.engine.target import Target
+
+pytestmark = needs_rtx
+
+# At these sizes TensorRT treats the products as it does a real model's. The ring has 19 slots.
+OPTIONS = {
+    "vocab_size": 9000, "cutoffs": (4001,), "n_layers": 1,
+    "d_model": 128, "d_head": 64, "d_inner": 150, "same_length": False,
+}  # fmt: skip
+TABLE = 9000 * 128  # elements, which are nine tenths of this model's weights
+
+
+@functools.cache
+def plans(precision, attention):
+    bundle, _ = tiny_bundle(precision=precision, **OPTIONS)
+    target, profile = Target("tensorrt_rtx", 86, None), BuildProfile(one_token_profile=False)
+    job = BuildJob(
+        bundle, scratch_folder(), target, attention, False, profile, None, ("whole", "body")
+    )
+    return run_in_child(children.list_kernels, job, "tensorrt_rtx", lambda *stage: None)
+
+
+def tensors(kernel, side):
+    """The fixed axes and the type of each of a kernel's inputs, constants or outputs."""
+    listed = re.search(rf"{side}: \[(.*?)\], (Constants|Outputs|TacticName|ParameterType)", kernel)
+    found = re.findall(r"Dimensions: \[(.*?)\].*?Datatype: (\w+)", listed[1] if listed else "")
+    return [
+        ([int(n) for n in axes.split(",") if n not in ("", "-1")], kind) for axes, kind in found
+    ]
+
+
+def ring_copies(plan):
+    """However its axes are arranged or padded, only a ring has a head's width and 19 to 24 slots."""
+    written = (t for k in plan["kernels"] if "PluginV3" not in k for t in tensors(k, "Outputs"))
+    return sum(64 in axes and any(19 <= n <= 24 for n in axes) for axes, _ in written)
+
+
+def test_only_the_whole_engine_with_native_attention_copies_a_ring():
+    assert ring_copies(plans("fp16", "native")["whole"]) > 0
+    assert ring_copies(plans("fp16", "native")["body"]) == 0
+    assert [ring_copies(plan) for plan in plans("int8", "plugin").values()] == [0, 0]
+
+
+def test_a_tied_table_is_stored_once_in_the_whole_engine_and_never_in_a_body():
+    assert 2 * TABLE < plans("fp16", "native")["whole"]["weights"] < 2.5 * TABLE
+    assert plans("fp16", "native")["body"]["weights"] < TABLE / 3
+    assert plans("int8", "plugin")["body"]["weights"] < TABLE / 3
+
+
+@pytest.mark.parametrize(("precision", "attention"), [("int8", "plugin"), ("int4", "native")])
+@pytest.mark.parametrize("part", ["whole", "body"])
+def test_quantized_products_take_fp16_and_no_weights_are_dequantized_whole(
+    precision, attention, part
+):
+    kernels = plans(precision, attention)[part]["kernels"]
+    products = [k for k in kernels if "Fc" in k.split(",")[0] and "Datatype: Int" in k]
+    assert len(products) >= 4 + (part == "whole")  # the layer's, and the head's
+    assert {kind for k in products for _, kind in tensors(k, "Inputs")} == {"Half"}
+    largest = max(math.prod(axes) for k in kernels for axes, _ in tensors(k, "Outputs"))
+    assert largest < 128 * 128  # the smallest matrix
+
+
+def test_the_engine_never_allocates_by_itself():
+    assert all(plan["user_allocation"] for plan in plans("fp16", "native").values())
