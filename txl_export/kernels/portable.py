@@ -34,9 +34,11 @@ _BODY = """
     written_4d = Unsqueeze (written, per_token)
     written_everywhere = Expand (written_4d, query_shape)
     places = Transpose <perm = [0, 2, 1, 3]> (written_everywhere)
-    any_tokens = Greater (lengths, zero)
-    stepping = Squeeze (any_tokens, axis_1)
-    homes = Compress <axis = 0> (slots, stepping)
+    # A row of length 0 may name another's slot, so it is written past the rings and cut off.
+    first = Constant <value = int64[1] {{0}}> ()
+    n_slots = Shape <end = 1> (key_ring)
+    stepping = Greater (lengths, zero)
+    homes = Where (stepping, slots, n_slots)
     {write_key}
     {write_value}
 
@@ -88,8 +90,9 @@ _WRITE = """
     {name}_rows = Cast <to = {element_type}> ({name}_by_head)
     {name}_before = GatherND ({name}_ring, slots)
     {name}_after = ScatterElements <axis = 2> ({name}_before, places, {name}_rows)
-    {name}_changed = Compress <axis = 0> ({name}_after, stepping)
-    new_{name}_ring = ScatterND ({name}_ring, homes, {name}_changed)
+    {name}_longer = Concat <axis = 0> ({name}_ring, {name}_before)
+    {name}_written = ScatterND ({name}_longer, homes, {name}_after)
+    new_{name}_ring = Slice ({name}_written, first, n_slots, first)
 """
 
 

@@ -1,1 +1,0 @@
-from txl_export.machine.cuda import *  # noqa: F403

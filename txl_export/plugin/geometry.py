@@ -1,1 +1,0 @@
-from txl_export.kernels.geometry import *  # noqa: F403
