@@ -14,16 +14,20 @@ from txl_export import export_bundle, load, load_checkpoint
 from txl_export.bundle.contract import Precision
 
 STREAMS = 10
+OTHER_MEMORIES = {"fp32": ["bf16", "int8"], "int8": ["fp32", "int8"], "int4": ["fp32", "bf16"]}
 
 
-def perplexities(location: str, text: bytes) -> list[float]:
-    checkpoint, found = load_checkpoint(location), []
+def perplexities(location: str, text: bytes) -> dict[tuple[str, str], float]:
+    """By the weights' precision and the memory's."""
+    checkpoint, found = load_checkpoint(location), {}
     for precision in get_args(Precision):
         with tempfile.TemporaryDirectory() as folder:
             bundle = export_bundle(checkpoint, folder, precision=precision).bundle
-            perplexity = load(bundle).score(text, streams=STREAMS).perplexity
-            assert perplexity is not None
-            found.append(perplexity)
+            for memory in (None, *OTHER_MEMORIES.get(precision, ())):
+                model = load(bundle, "fused", memory_precision=memory)
+                perplexity = model.score(text, streams=STREAMS).perplexity
+                assert perplexity is not None
+                found[precision, memory or f"**{model.backend.memory_precision}**"] = perplexity
     return found
 
 
@@ -33,11 +37,11 @@ def perplexities(location: str, text: bytes) -> list[float]:
 )
 @write_option
 def main(cases: list[tuple[str, str, Path]], write: bool) -> None:
-    rows = []
-    for name, location, text in cases:
-        exact, *others = perplexities(location, text.read_bytes())
-        rows.append([name, f"{exact:.3f}", *(f"{other / exact - 1:+.3%}" for other in others)])
-    publish("precision", ["Model", *get_args(Precision)], rows, write)
+    results = [perplexities(location, text.read_bytes()) for _, location, text in cases]
+    exact, *others = results[0]
+    rows = [[*exact, *(f"{r[exact]:.3f}" for r in results)]]
+    rows += [[*key, *(f"{r[key] / r[exact] - 1:+.3%}" for r in results)] for key in others]
+    publish("precision", ["Weights", "Memory", *(name for name, *_ in cases)], rows, write)
 
 
 if __name__ == "__main__":

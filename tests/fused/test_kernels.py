@@ -1,0 +1,139 @@
+"""Every instruction set against the reference and the portable twin."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.fused.running import (
+    INSTRUCTION_SETS,
+    LONGEST,
+    ROUNDING,
+    SHAPES,
+    fused_states,
+    long_stream,
+    pieces_for,
+    reference_states,
+    relative_error,
+    shaped,
+    step_rows,
+    tame_checkpoint,
+    truth,
+    unchecked_bundle,
+)
+from tests.upstream import NAMES, expected, lengths_of, needs_upstream
+from txl_export import Model, load_checkpoint
+from txl_export.backends import open_backend
+from txl_export.backends.fused import FusedBackend
+
+
+@pytest.mark.parametrize("memory", ROUNDING)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_memory_precision_follows_the_reference(shape, memory):
+    bundle = shaped(shape)[0]
+    for name in INSTRUCTION_SETS:
+        got = fused_states(bundle, long_stream(bundle.contract), 1, memory, name)
+        assert relative_error(got, truth(shape)) < ROUNDING[memory], name
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "int8", "int4"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_precision_follows_the_graph_with_the_same_weights(shape, precision):
+    bundle = shaped(shape, precision)[0]
+    pieces, pool = long_stream(bundle.contract), open_backend(bundle, "onnxruntime", threads=1).pool
+    slot = pool.take()
+    wanted = np.concatenate([step_rows(pool, [slot], [piece])[0] for piece in pieces])
+    twin = fused_states(bundle, pieces, 1, "fp32", "portable")
+    # Both round their activations, each in its own way.
+    allowed = 2 * ROUNDING.get(precision, ROUNDING["int8"])
+    assert relative_error(twin, wanted) < allowed
+    for name in INSTRUCTION_SETS:
+        got = fused_states(bundle, pieces, 1, "fp32", name)
+        # Integer sums are exact, so in most rows no activation is rounded the other way.
+        typical = np.median(np.abs(got - twin).max(axis=1)) / twin.std()
+        assert relative_error(got, twin) < allowed / 2, name
+        assert typical < 1e-3 or (name, precision) == ("avx512_bf16", "bf16"), name
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int4"])
+@pytest.mark.parametrize("shape", ["paper", "odd", "deep-products"])
+def test_the_number_of_threads_changes_no_bit(shape, precision):
+    bundle = shaped(shape, precision)[0]
+    pieces = long_stream(bundle.contract)
+    for threads in (2, 5, 16):
+        np.testing.assert_array_equal(
+            fused_states(bundle, pieces, threads), fused_states(bundle, pieces, 1)
+        )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+def test_a_batch_of_several_passes_changes_no_bit(precision):
+    bundle = shaped("odd", precision)[0]
+    pool = FusedBackend(bundle, 2).pool
+    pieces = pieces_for(bundle.contract, [LONGEST, 0, 1, 20] * 25)
+    together = step_rows(pool, [pool.take() for _ in pieces], pieces)
+    for piece, states in zip(pieces, together, strict=True):
+        np.testing.assert_array_equal(states, step_rows(pool, [pool.take()], [piece])[0])
+
+
+@st.composite
+def configurations(draw):
+    flags = (
+        "pre_norm", "zero_start", "inclusive_window", "untied_biases", "gated", "final_norm",
+        "attention_bias", "attention_relu", "feed_forward_relu", "token_types", "scale_embeddings",
+    )  # fmt: skip
+    config = {name: draw(st.booleans()) for name in flags}
+    config |= {
+        "d_model": 2 * draw(st.integers(4, 40)),
+        "d_head": draw(st.integers(1, 70)),
+        "n_heads": draw(st.integers(1, 3)),
+        "d_inner": draw(st.integers(1, 140)),
+        "mem_len": draw(st.sampled_from([0, 1, 15, 16, 35, 63, 64, 100])),
+        "clamp_len": draw(st.sampled_from([-1, 1, 15, 16, 64])),
+        "activation": draw(st.sampled_from(["relu", "gelu", "gelu_tanh"])),
+        "bidirectional": draw(st.booleans()),
+    }
+    can_match = config["mem_len"] > 0 and not config["bidirectional"]
+    return config | {"same_length": can_match and draw(st.booleans())}
+
+
+@settings(max_examples=40)
+@given(configurations(), st.lists(st.integers(1, LONGEST), min_size=6, max_size=12))
+def test_any_configuration_follows_the_reference(config, lengths):
+    checkpoint = tame_checkpoint(**config)
+    bundle = unchecked_bundle(checkpoint)
+    pieces = pieces_for(bundle.contract, lengths)
+    wanted = reference_states(checkpoint.model(), pieces)
+    for name in INSTRUCTION_SETS:
+        got = fused_states(bundle, pieces, 1, None, name)
+        np.testing.assert_allclose(got, wanted, atol=1e-4 * max(1, wanted.std()), err_msg=name)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "int4"])
+def test_a_nan_is_never_lost_and_spoils_no_other_stream(precision):
+    bundle = shaped("agent", precision)[0]
+    (clean,) = pieces_for(bundle.contract, [3])
+    spoilt = np.where(np.arange(3)[:, None] == 0, np.float32("nan"), clean[0]), None
+    for name in INSTRUCTION_SETS:
+        pool = FusedBackend(bundle, 1, None, name).pool
+        (wanted,), bad = step_rows(pool, [pool.take()], [clean]), pool.take()
+        first, beside = step_rows(pool, [bad, pool.take()], [spoilt, clean])
+        (remembered,) = step_rows(pool, [bad], [clean])
+        assert np.isnan(first[0]).all(), name
+        assert np.isnan(remembered).all(), name
+        np.testing.assert_array_equal(beside, wanted)
+        np.testing.assert_array_equal(step_rows(pool, [pool.take()], [clean])[0], wanted)
+
+
+@needs_upstream
+@pytest.mark.parametrize("name", NAMES)
+def test_upstream_losses_on_every_instruction_set(name):
+    path, record = expected(name)
+    checkpoint = load_checkpoint(path)
+    for run in record["runs"]:
+        deployed = checkpoint.with_config(checkpoint.config.with_lengths(**lengths_of(run)))
+        bundle = unchecked_bundle(deployed, max_segment_len=run["segment_len"])
+        for instruction_set in INSTRUCTION_SETS:
+            model = Model(bundle, FusedBackend(bundle, 2, None, instruction_set))
+            got = [score.per_token for score in model.score_documents(record["tokens"])]
+            np.testing.assert_allclose(got, run["nll"], atol=1e-4, rtol=0, err_msg=instruction_set)
