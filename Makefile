@@ -6,7 +6,7 @@ PIP := pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/$(PIP) -c requirements/pins.txt
 JAVASCRIPT := examples/javascript
 KERNELS := $(wildcard txl_export/kernels/cpu/*.h txl_export/kernels/cpu/*.cpp)
-NATIVE = $(shell find txl_export examples tests -name node_modules -prune -o \( -name '*.h' -o -name '*.c' -o -name '*.cpp' \) -print)
+NATIVE = $(shell find txl_export examples tests -name node_modules -prune -o \( -name '*.h' -o -name '*.c' -o -name '*.cc' -o -name '*.cpp' \) -print)
 export ORT_DISABLE_TELEMETRY := 1
 
 # What the tritonserver in the nvidia-pytriton wheel needs. TXL_SERVER_VENV names a ready one.
@@ -17,7 +17,7 @@ CAN_SERVE = $(shell $(PYTHON) -c 'import platform, sys, sysconfig; \
 	and bool(sysconfig.get_config_var("Py_ENABLE_SHARED"))))')
 HAS_NODE = $(shell command -v npm)
 
-.PHONY: demo test lint install-check benchmarks gpu-check server edge oracles javascript
+.PHONY: demo test lint sanitize install-check benchmarks gpu-check server edge oracles javascript
 
 demo: $(VENV)/.demo
 	$(BIN)/txl-export demo
@@ -33,6 +33,10 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The fused backend's tests, under AddressSanitizer and UBSan. It needs g++.
+sanitize: $(VENV)/.test
+	$(BIN)/python -m tests.fused.sanitized
+
 # Installs everything again outside the checkout. FROM=git takes the last commit instead of a wheel.
 FROM ?= wheel
 install-check: $(VENV)/.test
@@ -41,12 +45,16 @@ install-check: $(VENV)/.test
 benchmarks: $(VENV)/.test .venv-transformers/.installed
 	$(BIN)/python -m benchmarks.peers --transformers-python .venv-transformers/bin/python
 
-gpu-check: $(VENV)/.test
-	$(BIN)/python -m benchmarks.gpu_check
+# In an environment of its own, with the builder that suits this machine's chip and driver.
+gpu-check:
+	$(PYTHON) -m venv $(if $(wildcard /etc/nv_tegra_release),--system-site-packages) .venv-gpu
+	.venv-gpu/bin/$(PIP) numpy
+	.venv-gpu/bin/$(PIP) -e ".[$$(.venv-gpu/bin/python -m txl_export.machine.builders)]" pytest hypothesis psutil
+	.venv-gpu/bin/python -m benchmarks.gpu_check
 
 server: $(if $(TXL_SERVER_VENV),,.venv-server/.installed)
 edge: .venv-edge/.installed
-oracles: .venv-transformers/.installed .venv-rllib/.installed
+oracles: .venv-transformers/.installed .venv-rllib/.installed .venv-lm-eval/.installed
 javascript: $(JAVASCRIPT)/node_modules/.package-lock.json
 
 # Installing the package compiles its library.
@@ -61,8 +69,8 @@ $(VENV)/.test: $(VENV)/.demo requirements/test.txt requirements/openvino.txt
 	$(INSTALL) --no-deps -r requirements/openvino.txt
 	touch $@
 
-# The server, the slim install and transformers each need versions that the others can't have.
-.venv-server/.installed: PIP_OPTIONS = --no-deps
+# The server, the slim install and the oracles each need versions that the others can't have.
+.venv-server/.installed .venv-lm-eval/.installed: PIP_OPTIONS = --no-deps
 .venv-edge/.installed: PIP_OPTIONS = -c requirements/pins.txt
 .venv-edge/.installed: requirements/pins.txt
 .venv-%/.installed: requirements/%.txt

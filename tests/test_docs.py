@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.bundles import demo_bundle
+from tests.outputs.oracles import copy_the_docs_models
 from txl_export.cli import cli
 from txl_export.engine import builder_installed
 
@@ -16,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|bash|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # tests/install, tests/serving and tests/examples run the lines that start with other programs.
-COMMAND = re.compile(r'^(?:echo "(.*)" \| )?txl-export (.*)$', re.MULTILINE)
+COMMAND = re.compile(r"""^(?:echo ["'](.*)["'] \| )?txl-export (.*)$""", re.MULTILINE)
 NEEDS_A_GPU = re.compile(r"--engine|import tensorrt")
 
 
@@ -31,6 +32,8 @@ def steps_of(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if list(steps_of(p))], ids=lambda p: p.name)
 def test_commands_and_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "models.md":
+        copy_the_docs_models()
     steps, namespace = [step for step in steps_of(page) if not NEEDS_A_GPU.search(step[2])], {}
     if not any("export demo -o out/demo" in code for *_, code in steps):
         shutil.copytree(demo_bundle().folder, "out/demo")

@@ -7,7 +7,13 @@
 #if defined(TXL_PORTABLE)
 #elif defined(__AVX512F__)
 #define TXL_AVX512 1
+#pragma GCC diagnostic push
+#ifndef __clang__  // GCC 12 warns about its own header
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__AVX2__)
 #define TXL_AVX2 1
 #include <immintrin.h>
