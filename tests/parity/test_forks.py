@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.cli.running import refusal, run
+from tests.outputs.oracles import run_in
 from tests.parity.forks import VOCAB, Critic, LanguageModel
 from tests.tiny import AGENT, XLNET, tiny_checkpoint
 from txl_export import CheckError, check_parity, export_bundle, load
@@ -123,6 +124,10 @@ def test_nvidias_way_of_calling_and_losses_out_of_order():
     module.order = Shuffling()
     assert export_bundle(module, "b").against.passed
     assert not module.order._forward_pre_hooks
+
+
+def test_transformers_own_modules():
+    run_in("transformers", "-m", "tests.parity.transformers_modules")
 
 
 def test_either_order_of_axes():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from txl_export.bench.report import BenchReport
+from txl_export.bench.row import describe_devices
 from txl_export.storage.figures import add_legend, figure, log_axis
 
 _SWEPT = {
@@ -52,7 +53,7 @@ def plot_bench(result: BenchReport | Row, path: str | os.PathLike[str]) -> None:
             f"Task {report['task']}",
             name[:40],
             _settings(rows[0], [key for key in shared if key != "threads"]),  # the device says it
-            "; ".join(dict.fromkeys(r["device"] for r in rows)),
+            describe_devices(row["device"] for row in rows),
         )
         drawing.suptitle(
             textwrap.fill(", ".join(filter(None, facts)), int(10 * drawing.get_figwidth()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from txl_export.bench.budget import best_within
-from txl_export.bench.row import SETTINGS, BenchRow, describe
+from txl_export.bench.row import SETTINGS, BenchRow, describe, describe_devices
 from txl_export.errors import CheckError, InputError, TxlError
 
 
@@ -127,11 +127,11 @@ class BenchReport:
         return "\n\n".join(lines) + "\n"
 
     def describe_machine(self) -> str:
-        devices = dict.fromkeys(row.device for row in self.rows)
+        devices = describe_devices(row.device for row in self.rows)
         versions = ", ".join(
             f"{name} {version}" for name, version in self.machine["versions"].items()
         )
-        return f"{'; '.join(devices)}; {self.machine['cpu']}; {versions}"
+        return f"{devices}; {self.machine['cpu']}; {versions}"
 
     def shared_settings(self) -> dict[str, Any]:
         """The settings that every row has in common."""

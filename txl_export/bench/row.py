@@ -1,5 +1,6 @@
 """One timed combination of settings."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -105,6 +106,11 @@ class BenchRow:
             "change": self.change,
             "regressed": self.regressed if self.earlier else None,
         }
+
+
+def describe_devices(devices: Iterable[str]) -> str:
+    """What several share is said once."""
+    return ", ".join(dict.fromkeys(part for device in devices for part in device.split(", ")))
 
 
 def describe(settings: dict[str, Any]) -> str:
