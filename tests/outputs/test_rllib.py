@@ -55,7 +55,7 @@ def test_environments_that_reset_alone_match(name, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_whole_episodes_match_in_ragged_segments(backend):
     episodes = recorded(policy("plain"))
-    model = Predictor(load(agent_bundle("plain"), backend))
+    model = Predictor(load(agent_bundle("plain"), backend, segment_len=7))
     for result, episode in zip(
         model.run(episode["observations"][:-1] for episode in episodes), episodes, strict=True
     ):
@@ -103,8 +103,8 @@ def test_other_mistakes_are_named():
     agent = Agent(load(agent_bundle("choices")), 2)
     with pytest.raises(InputError, match="observation 5 is outside"):
         agent.act([0, 5])
-    for which in ([True], 2, [0.5]):
-        with pytest.raises(InputError, match="which environments"):
+    for which in ([True], 2, [0, 1], [0.0, 1.0]):
+        with pytest.raises(InputError, match=r"give booleans of shape \[2\]|from 0 to 1"):
             agent.reset(which)
     with pytest.raises(InputError, match="lack the part 'a'"):
         Agent(load(agent_bundle("history"))).act({"z": [0]})

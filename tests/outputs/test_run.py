@@ -60,7 +60,7 @@ def test_each_line_gets_its_embedding_in_order(pooling):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_every_form_of_a_document_gives_the_same(encoding):
     ids = TOKENIZER.encode(LINES[2])
-    lines = [{"text": LINES[2], "id": 7}, {"input_ids": ids.tolist()}]
+    lines = [{"text": LINES[2], "id": 7, "ids": [1]}, {"input_ids": ids.tolist()}]
     files = {"a.txt": LINES[2], "b.jsonl": "\n".join(map(json.dumps, lines))}
     for name, text in files.items():
         Path(name).write_text(text + "\n", encoding, newline="\r\n")
@@ -140,6 +140,8 @@ def test_a_bad_line_is_named_and_the_old_output_stays(line, cause):
 
 def test_other_mistakes_are_named():
     np.save("cube.npy", np.zeros((2, 2, 2), int))
+    np.save("huge.npy", np.full((2, 5), 3e38))
+    assert "overflow" in refusal("run", vector_bundle(), "huge.npy")
     ragged = ("--lines", "--pooling", "none", "-o", "out.npy")
     assert "make no array" in refusal("run", word_bundle(), *ragged, stdin="\n".join(LINES))
     assert "no documents" in refusal("run", word_bundle(), "--lines", stdin="\n")

@@ -79,17 +79,15 @@ class Agent:
         return Decision(self._actions.for_environment(chosen), logits, outputs[:, -1])
 
     def reset(self, which: ArrayLike | None = None) -> None:
-        """Start a new episode in these environments (a mask or indices), or in all of them."""
-        try:
-            rows = np.arange(self.environments)
-            if which is not None:
-                rows = rows[np.atleast_1d(which)] if np.size(which) else rows[:0]
-        except (IndexError, ValueError) as error:
-            raise InputError(
-                f"can't tell which environments to reset; give {self.environments} booleans, "
-                f"or indices below {self.environments}"
-            ) from error
-        for row in rows.ravel().tolist():
+        """Start a new episode in one environment, in those that a mask marks, or in all."""
+        count = self.environments
+        if which is None:
+            rows = list(range(count))
+        elif isinstance(which, int | np.integer) and not isinstance(which, bool):
+            rows = [limits.check_range("the environment to reset", which, 0, count - 1)]
+        else:  # zeros and ones could be a mask or indices, so only booleans will do
+            rows = np.flatnonzero(batch_of(which, count, (), "b", "episodes' ends")).tolist()
+        for row in rows:
             self._slots[row] = self._pool.take()
             self._past_actions[row], self._past_rewards[row] = self._no_actions, 0
             self._starting[row] = True

@@ -17,7 +17,7 @@ from txl_export.text import HuggingFaceTokenizer, Tokenizer
 Source = str | bytes | tuple[str, str] | ArrayLike | Mapping[str, Any]
 
 _TEXTS = (("text", "text_pair"), ("question", "context"))
-_ARRAYS = ("input_ids", "ids", "vectors")
+_ARRAYS = ("input_ids", "vectors", "ids")
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,11 @@ def _as_record(source: Source) -> Mapping[str, Any]:
 
 
 def _from_record(bundle: Bundle, record: Mapping[str, Any], name: str) -> Document:
-    if key := next((key for key in _ARRAYS if record.get(key) is not None), None):
+    key = next((key for key in _ARRAYS if record.get(key) is not None), None)
+    keys = next((keys for keys in _TEXTS if keys[0] in record), None)
+    if key and not (key == "ids" and keys):  # beside a text, "ids" may be anything
         document = _from_array(bundle, record, record[key], name)
-    elif keys := next((keys for keys in _TEXTS if keys[0] in record), None):
+    elif keys:
         for key in keys:
             if (key in record or key == "context") and not isinstance(record.get(key), str | bytes):
                 raise InputError(f"{key!r} is {record.get(key)!r:.40}; give a string")
@@ -71,7 +73,7 @@ def _from_record(bundle: Bundle, record: Mapping[str, Any], name: str) -> Docume
     return document
 
 
-def _from_text(bundle: Bundle, text: str | bytes, pair: str | None, name: str) -> Document:
+def _from_text(bundle: Bundle, text: Any, pair: Any, name: str) -> Document:
     tokenizer = text_tokenizer(bundle)
     if isinstance(tokenizer, HuggingFaceTokenizer):
         ids, types = tokenizer.encode_with_specials(text, pair)

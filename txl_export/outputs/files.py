@@ -48,7 +48,7 @@ def write_array(file: IO[bytes], results: Iterable[Result]) -> tuple[int, ...]:
     """One row for each result. Returns the array's shape."""
     if not file.seekable():
         raise InputError("a .npy file's size is written last, so it can't be a pipe; name a file")
-    count, shape = 0, ()
+    count, shape = 0, tuple[int, ...]()
 
     def write_header() -> None:  # NumPy leaves room in it for the first axis to grow
         header = {"descr": "<f4", "fortran_order": False, "shape": (count, *shape)}

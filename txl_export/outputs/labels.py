@@ -73,7 +73,7 @@ def _answer(
 def _is_text(words: HuggingFaceTokenizer | None, document: Document) -> Any:
     if words is None or document.inputs.ndim > 1:
         return np.ones(len(document.inputs), bool)
-    return ~np.isin(document.inputs, [words.id_of(mark) for mark in _MARKS])
+    return ~np.isin(document.inputs, [i for i in map(words.id_of, _MARKS) if i is not None])
 
 
 def _first_index(document: Document) -> int:

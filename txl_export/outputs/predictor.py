@@ -106,6 +106,8 @@ class Predictor:
         return [each.value() for each in pooled]
 
     def _result(self, document: Document, outputs: Floats, pooling: Pooling) -> Result:
+        if not np.isfinite(outputs).all():
+            raise InputError(f"{document.name} makes the model overflow; check its values' scale")
         labels = {}
         if pooling == self.task.pooling:
             labels = interpret(self.task, self.model.bundle.tokenizer, document, outputs)

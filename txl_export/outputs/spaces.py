@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
 
+_KINDS = {"b": "booleans", "biu": "whole numbers", "biuf": "numbers"}  # by NumPy's letters
+
 
 class Space(ABC):
     width: int  # of one value's flat form
@@ -131,7 +133,7 @@ def batch_of(
     if array.shape != (batch, *shape) or array.dtype.kind not in kinds:
         raise InputError(
             f"the {name} are {array.dtype} of shape {list(array.shape)}; give "
-            f"{'numbers' if 'f' in kinds else 'whole numbers'} of shape {[batch, *shape]}, "
+            f"{_KINDS[kinds]} of shape {[batch, *shape]}, "
             "one row for each environment"
         )
     return array

@@ -24,6 +24,8 @@ _HEADS = ("_logits_branch._model.0", "_value_branch._model.0")
 _LAYER = {
     **dict.fromkeys(("pre_norm", "untied_biases", "zero_start"), True),
     **dict.fromkeys(("gated", "attention_relu", "feed_forward_relu"), True),
+    # So that a longer segment gives what acting does: each step sees the last mem_len.
+    **dict.fromkeys(("same_length", "inclusive_window"), True),
     "vocab_size": 0,
     "segment_len": 1,
 }

@@ -51,7 +51,7 @@ def agent_task(state: Mapping[str, Any], model: Mapping[str, Any]) -> tuple[Plai
     scaled = 128.0 * np.array(atari_ram) * (_PREPROCESSOR in connectors)
     mean, deviation = scaled, np.maximum(scaled, 1)
     if found := connectors.get(_FILTER) or connectors.get(f"Concurrent{_FILTER}"):
-        filter_mean, filter_deviation = _filter(found)
+        filter_mean, filter_deviation = _filter(found, space["space"])
         mean, deviation = mean + deviation * filter_mean, deviation * filter_deviation
     elif spec["config"].get("observation_filter", "NoFilter") != "NoFilter":
         raise InputError(
@@ -74,8 +74,8 @@ def _observations(space: Plain) -> tuple[Plain, list[bool]]:
             )
             return {"kind": "numbers", "shape": shape}, [tuple(shape) == _ATARI_RAM] * width
         case "discrete" | "multi-discrete":
-            choices = _choices(space) | {"start": int(space.get("start", 0))}
-            return choices, [False] * sum(choices["sizes"])
+            choices = _choices(space)
+            return choices | {"start": int(space.get("start", 0))}, [False] * sum(choices["sizes"])
         case "tuple" | "dict":
             given = space["spaces"]
             keys = list(given) if isinstance(given, dict) else list(range(len(given)))
@@ -117,12 +117,14 @@ def _choices(space: Plain) -> Plain:
     return {"kind": "choices", "shape": list(sizes.shape), "sizes": sizes.ravel().tolist()}
 
 
-def _filter(saved: Plain) -> tuple[NDArray[Any], NDArray[Any]]:
+def _filter(saved: Plain, space: Plain) -> tuple[NDArray[Any], NDArray[Any]]:
     if saved["clip"] or saved["no_preprocessor"] or not (saved["demean"] and saved["destd"]):
         raise InputError(
             "this policy's MeanStdFilter has settings that are not supported; give one with "
             "RLlib's own settings and preprocessors"
         )
+    if np.dtype(space["dtype"]).kind != "f":  # RLlib would round the filter's results
+        raise InputError("a MeanStdFilter on integers is not supported; give a policy with floats")
     (statistics,) = saved["running_stats"]
     count = statistics["num_pushes"]
     variance = _unpacked(statistics["sum_sq_diff_array"]) * (count > 1) / max(count - 1, 1)
@@ -133,7 +135,7 @@ def _numbers(value: Any) -> list[int]:
     """A shape, which may be or hold NumPy's integers."""
     if isinstance(value, list | tuple):
         return [number for item in value for number in _numbers(item)]
-    return [int(n) for n in np.ravel(value if isinstance(value, int) else array_of(value))]
+    return [int(n) for n in np.array(value if isinstance(value, int) else array_of(value)).flat]
 
 
 def _unpacked(text: str) -> NDArray[Any]:
