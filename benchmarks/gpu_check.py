@@ -1,17 +1,19 @@
 """Runs every check and timing that this machine's GPU and libraries allow, into one report.
 
-python -m benchmarks.gpu_check [-o REPORT.md]
+python -m benchmarks.gpu_check [--quick] [--sanitize] [-o REPORT.md]
 
 Exit status: 0 if all that ran passed, 1 if anything failed, 3 if nothing could use a GPU.
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from xml.etree import ElementTree
 
 from txl_export.machine.doctor import Diagnosis, diagnose
 from txl_export.optional import installed
@@ -20,6 +22,8 @@ ROOT = Path(__file__).parents[1]
 WORKLOAD = "wt103-base"
 _SECONDS_FOR_A_STEP = 3600
 _LINES_KEPT = 150
+_SANITIZER = "compute-sanitizer"
+_TEST_RESULTS = "{work}/tests.xml"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Step:
     title: str
     command: str  # what follows `python -m`; {work} is a scratch folder
     needs: tuple[str, ...]  # the doctor's capabilities, modules, or earlier steps' titles
+    on_gpu: bool = True
+    under: str = ""  # a program that runs Python
 
 
 @dataclass(frozen=True)
@@ -36,17 +42,44 @@ class Outcome:
     detail: str
 
 
+def quick_steps() -> list[Step]:
+    """Those that need only torch, Triton and NumPy."""
+    needs = ("backend fused-cuda",)
+    return [
+        Step("Kernel against float64", "benchmarks.kernel_check", needs),
+        Step("Kernel against eager and SDPA", "benchmarks.kernel_speed", needs),
+        Step("fused-cuda against the reference, and its speed", "benchmarks.fused_cuda", needs),
+    ]
+
+
+def sanitizer_steps() -> list[Step]:
+    needs, under = ("backend fused-cuda", _SANITIZER), f"{_SANITIZER} --error-exitcode 9"
+    return [
+        # Without PyTorch's cache each tensor is an allocation of its own, whose bounds are checked.
+        Step(
+            "Kernel, sanitized",
+            "benchmarks.kernel_check",
+            needs,
+            under=f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 {under}",
+        ),
+        Step("fused-cuda, sanitized", "benchmarks.fused_cuda --no-timing", needs, under=under),
+    ]
+
+
 def steps() -> list[Step]:
-    kernel, export = ("backend eager-cuda", "triton"), f"Export {WORKLOAD} in fp16"
+    export, tests = (
+        f"Export {WORKLOAD} in fp16",
+        f"pytest -q tests/gpu -m gpu --junitxml {_TEST_RESULTS}",
+    )
     bench = "txl_export bench {work}/bundle --batch 1,32 --steps 200 --no-cold-start"
     planned = [
-        Step("Kernel against float64", "benchmarks.kernel_check", kernel),
-        Step("Kernel against eager and SDPA", "benchmarks.kernel_speed", kernel),
-        Step("GPU tests", "pytest -q tests/gpu", ("a GPU", "export", "pytest", "hypothesis")),
+        *quick_steps(),
+        Step("GPU tests", tests, ("a GPU", "export", "pytest", "hypothesis")),
         Step(
             export,
             f"txl_export export {WORKLOAD} -o {{work}}/bundle --precision fp16",
             ("a GPU", "export", "click"),
+            on_gpu=False,
         ),
     ]
     for kind in ("native", "plugin"):
@@ -69,6 +102,11 @@ def steps() -> list[Step]:
 def gaps_of(diagnosis: Diagnosis) -> dict[str, str | None]:
     """Why each capability is missing, or None where it works."""
     gaps = {c.name: None if c.works else f"{c.problem}; {c.remedy}" for c in diagnosis.capabilities}
+    gaps[_SANITIZER] = (
+        None
+        if shutil.which(_SANITIZER)
+        else f"{_SANITIZER} is not on PATH; it comes with the CUDA toolkit"
+    )
     return gaps | {"a GPU": None if diagnosis.gpu else gaps["backend eager-cuda"]}
 
 
@@ -90,7 +128,8 @@ def run_steps(planned: Sequence[Step], known: Mapping[str, str | None]) -> list[
 
 
 def _run(step: Step, work: str) -> Outcome:
-    command = [sys.executable, "-m", *(word.format(work=work) for word in step.command.split())]
+    words = (word.format(work=work) for word in step.command.split())
+    command = [*step.under.split(), sys.executable, "-m", *words]
     try:
         ended = subprocess.run(
             command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
@@ -101,7 +140,15 @@ def _run(step: Step, work: str) -> Outcome:
     lines = ended.stdout.splitlines()[-_LINES_KEPT:]
     if ended.returncode:
         return Outcome(step, "FAILED", "\n".join([*lines, f"Exit status {ended.returncode}"]))
+    if _TEST_RESULTS in step.command and not _any_test_ran(_TEST_RESULTS.format(work=work)):
+        return Outcome(
+            step, "FAILED", "\n".join([*lines, "There is a GPU, and every test skipped."])
+        )
     return Outcome(step, "passed", "\n".join(lines))
+
+
+def _any_test_ran(results: str) -> bool:
+    return any(case.find("skipped") is None for case in ElementTree.parse(results).iter("testcase"))
 
 
 def report_of(diagnosis: Diagnosis, outcomes: Sequence[Outcome]) -> str:
@@ -113,7 +160,14 @@ def report_of(diagnosis: Diagnosis, outcomes: Sequence[Outcome]) -> str:
         lines.append(f"| {outcome.step.title} | {outcome.verdict}{reason} |")
     for outcome in outcomes:
         if outcome.verdict != "skipped":
-            command = f"$ python -m {outcome.step.command.format(work='WORK')}"
+            command = " ".join(
+                [
+                    "$",
+                    *outcome.step.under.split(),
+                    "python -m",
+                    outcome.step.command.format(work="WORK"),
+                ]
+            )
             lines += ["", f"## {outcome.step.title}", "", "```", command, outcome.detail, "```"]
     return "\n".join(lines) + "\n"
 
@@ -121,18 +175,24 @@ def report_of(diagnosis: Diagnosis, outcomes: Sequence[Outcome]) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("-o", "--output", type=Path, default=Path("out/gpu-check.md"))
-    output = parser.parse_args(arguments).output
+    parser.add_argument(
+        "--quick", action="store_true", help="only what needs just torch, Triton and NumPy"
+    )
+    parser.add_argument("--sanitize", action="store_true", help=f"check under {_SANITIZER} too")
+    options = parser.parse_args(arguments)
+    output, planned = options.output, quick_steps() if options.quick else steps()
     try:  # now, and not after an hour of work
         output.parent.mkdir(parents=True, exist_ok=True)
         output.touch()
     except OSError as error:
         parser.error(f"can't write {output}: {error.strerror}; choose another place with -o")
     diagnosis = diagnose()
-    outcomes = run_steps(steps(), gaps_of(diagnosis))
+    outcomes = run_steps(planned + sanitizer_steps() * options.sanitize, gaps_of(diagnosis))
     output.write_text(report_of(diagnosis, outcomes), encoding="utf-8")
     print(f"Wrote {output}")
-    verdicts = {outcome.verdict for outcome in outcomes}
-    return 3 if verdicts == {"skipped"} else int("FAILED" in verdicts)
+    if any(outcome.verdict == "FAILED" for outcome in outcomes):
+        return 1
+    return 0 if any(o.verdict == "passed" and o.step.on_gpu for o in outcomes) else 3
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ python -m benchmarks.kernel_check
 """
 
 import functools
+import itertools
 import sys
 
 import torch
@@ -12,7 +13,7 @@ from benchmarks.kernel_cases import assert_matches_formula, random_case
 from txl_export.kernels.cuda.jit import relative_attention
 
 PRECISIONS = ("fp32", "fp16", "bf16")
-SEEDS = range(15)  # three for each head size
+SEEDS = range(15)  # seed s has head size s % 5, so with precision s % 3 these cover every pair
 
 
 def check_case(seed: int, precision: str, device: str = "cuda") -> None:
@@ -24,15 +25,13 @@ def check_case(seed: int, precision: str, device: str = "cuda") -> None:
 
 def main() -> int:
     misses = 0
-    for precision in PRECISIONS:
-        for seed in SEEDS:
-            try:
-                check_case(seed, precision)
-            except AssertionError as error:
-                misses += 1
-                print(f"{precision}, seed {seed}: {' '.join(str(error).split())}", flush=True)
-    cases = len(PRECISIONS) * len(SEEDS)
-    print(f"{cases - misses} of {cases} cases match, on {torch.cuda.get_device_name()}")
+    for seed, precision in zip(SEEDS, itertools.cycle(PRECISIONS)):
+        try:
+            check_case(seed, precision)
+        except AssertionError as error:
+            misses += 1
+            print(f"{precision}, seed {seed}: {' '.join(str(error).split())}", flush=True)
+    print(f"{len(SEEDS) - misses} of {len(SEEDS)} cases match, on {torch.cuda.get_device_name()}")
     return int(misses > 0)
 
 

@@ -16,7 +16,7 @@ ATTENTIONS = ["native", pytest.param("plugin", marks=needs.kernel)]
 
 @needs.driver
 @needs.builder
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("attention", ATTENTIONS)
 def test_an_engine_keeps_parity_in_segments_and_in_single_tokens(tmp_path, attention, precision):
     bundle = demo_bundle(precision)
@@ -61,7 +61,9 @@ def capabilities():
 
 @needs.driver
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", ["onnxruntime-cuda", "onnxruntime-tensorrt", "eager-cuda"])
+@pytest.mark.parametrize(
+    "name", ["onnxruntime-cuda", "onnxruntime-tensorrt", "eager-cuda", "fused-cuda"]
+)
 def test_other_backends_keep_parity(name, precision):
     if not (capability := capabilities()[f"backend {name}"]).works:
         pytest.skip(f"{capability.problem}; {capability.remedy}")

@@ -10,6 +10,7 @@ import pytest
 triton = pytest.importorskip("triton", reason="Triton is not installed")
 
 from benchmarks.kernel_cases import small_geometry
+from tests.install.prerequisites import missing
 from tests.plugin.stand_in_driver import declared_parameters
 from txl_export.backends.tensorrt.aot_form import declared_ptx, standalone_kernel
 from txl_export.kernels.geometry import INPUTS, OUTPUTS
@@ -46,8 +47,9 @@ print(json.dumps([definition.input_tensor_names, aliases, name.decode(), vars(la
 """
 
 
-@pytest.mark.skipif(not installed("tensorrt_lean"), reason="tensorrt-lean-cu13 is not installed")
 def test_tensorrts_plugin_package_accepts_it_and_the_launch_covers_the_segment():
+    if not installed("tensorrt_lean"):
+        missing("tensorrt-lean-cu13 is not installed")
     attributes = json.dumps(SHAPE.to_dict() | {"sm": 86})
     printed = subprocess.check_output([sys.executable, "-c", _ON_THE_LEAN_RUNTIME, attributes])
     inputs, aliases, name, launch, scalars = json.loads(printed.splitlines()[-1])

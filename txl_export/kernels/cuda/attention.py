@@ -18,7 +18,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that a row with no visible key yet gives no NaN
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["length", "n_slots"])
 def relative_attention(
     query, key, value, key_ring, value_ring, positions, position_bias, lengths, seen, slots,
     length, n_slots, splits,
