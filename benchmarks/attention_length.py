@@ -47,7 +47,7 @@ def main(preset: str, write: bool) -> None:
     for length, published in PAPER.items():
         with tempfile.TemporaryDirectory() as folder:
             rows.append([f"{length:,}", *measure(preset, length, folder), f"{published:,}x"])
-    headers = ["Attention length", "Vanilla, ms", "Eager, ms", "Export, ms", "The paper, on a GPU"]
+    headers = ["Attention length", "Vanilla, ms", "Eager, ms", "Fused, ms", "The paper, on a GPU"]
     publish("attention-length", headers, rows, write, f"The model is {preset}.")
 
 

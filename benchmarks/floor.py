@@ -1,66 +1,92 @@
-"""The least time that an fp32 step could take, from this machine's arithmetic rate and bandwidth."""
+"""The least time that a step could take, from this machine's arithmetic rates and bandwidth."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
+from txl_export.backends import Backend
 from txl_export.backends.ort.session import CPU, runtime
 from txl_export.bench.timing import Step, Timing
-from txl_export.config import ModelConfig
 
 Probe = Callable[[], object]
 
-_SQUARE = 2048
+_SQUARE = 1536
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int4": 0.5 + 4 / 64}  # with its scales
+_SMALLEST_QUANTIZED_TABLE = 1024
 
 
-@dataclass(frozen=True)
-class Work:
-    flops: float
-    bytes_read: float
+class Floor:
+    """One step on the fused backend. `masses` is each cluster's share of the tokens."""
 
-    def seconds(self, rates: "Work") -> float:
-        """As if arithmetic and reading overlapped perfectly, and all else were free."""
-        return max(self.flops / rates.flops, self.bytes_read / rates.bytes_read)
-
-
-def work_of(config: ModelConfig, length: int, masses: list[float]) -> Work:
-    """One step with projected memories. `masses` is each cluster's share of the tokens."""
-    weights = config.d_model * (4 * config.d_attention + 2 * config.d_inner)
-    context = config.d_attention * (2 * (config.mem_len + length) + config.clamp_len + 1)
-    used = read = float(config.n_layers * (weights + context))
-    for i, (ids, mass) in enumerate(zip(config.clusters, [1.0, *masses[1:]], strict=True)):
-        used += mass * len(ids) * config.width_of(i)
-        read += (1 - (1 - mass) ** length) * len(ids) * config.width_of(i)
-    return Work(2 * length * used, 4 * read)
+    def __init__(
+        self, backend: Backend, length: int, masses: Sequence[float] = (1,), batch: int = 1
+    ) -> None:
+        config, weights = backend.contract.config, str(backend.contract.precision)
+        memory, tokens = str(backend.memory_precision), batch * length
+        matrices = config.n_layers * config.d_model * (4 * config.d_attention + 2 * config.d_inner)
+        width = config.n_layers * config.d_attention
+        states, positions = 2 * width * (config.mem_len + length), width * (config.clamp_len + 1)
+        # int8 memories are multiplied as 16-bit integers.
+        self.operations = [
+            (weights, 2.0 * tokens * matrices),
+            (memory.replace("int8", "int16"), 2.0 * tokens * (states + positions)),
+        ]
+        self.bytes_read = matrices * _BYTES[weights] + (batch * states + positions) * _BYTES[memory]
+        for i, (ids, mass) in enumerate(zip(config.clusters, [1.0, *masses[1:]], strict=True)):
+            table, kind = len(ids) * config.width_of(i), weights
+            if weights in ("int8", "int4"):
+                kind = "int8" if len(ids) >= _SMALLEST_QUANTIZED_TABLE else "fp32"
+            self.operations.append((kind, 2 * tokens * mass * table))
+            self.bytes_read += (1 - (1 - mass) ** tokens) * table * _BYTES[kind]
 
 
 class Probes:
     """Large products and large reads, in torch and in ONNX Runtime. The best of each counts."""
 
-    def __init__(self, bytes_read: float, threads: int) -> None:
-        # Read as much as the step does, so that caches help both alike.
-        tall = torch.randn(int(bytes_read) // (4 * _SQUARE), _SQUARE)
+    def __init__(self, floors: dict[str, Floor], threads: int) -> None:
+        self._floors = floors
         square, row = torch.randn(_SQUARE, _SQUARE), torch.randn(_SQUARE)
-        self._work = Work(2 * _SQUARE**3, 4 * tall.numel())
-        self._products: list[Probe] = [
-            lambda: square @ square,
-            _ort_product(_SQUARE, square, threads),
+        halves, integers = square.bfloat16(), (10 * square).to(torch.int8)
+        self._probes: list[tuple[object, Probe]] = [
+            ("fp32", lambda: square @ square),
+            ("fp32", _ort_product(_SQUARE, square.numpy(), threads)),
+            ("bf16", lambda: halves @ halves),
+            ("int8", lambda: torch._int_mm(integers, integers)),
+            ("int8", _ort_product(_SQUARE, integers.numpy(), threads)),
         ]
-        self._reads: list[Probe] = [tall.sum, lambda: tall @ row, _ort_product(1, tall.T, threads)]
+        # Each reads as much as its step does, so that caches help both alike.
+        for size in {floor.bytes_read for floor in floors.values()}:
+            tall = torch.ones(int(size) // (4 * _SQUARE), _SQUARE)
+            reads = tall.sum, lambda m=tall: m @ row, _ort_product(1, tall.T.numpy(), threads)
+            self._probes += [(size, read) for read in reads]
 
     def steps(self) -> list[Step]:
-        return [_as_step(probe) for probe in self._products + self._reads]
+        return [_as_step(probe) for _, probe in self._probes]
 
-    def rates(self, timings: list[Timing]) -> Work:
-        """Per second, from the timings of `steps`."""
-        seconds, products = [timing.p50_ms / 1e3 for timing in timings], len(self._products)
-        return Work(
-            self._work.flops / min(seconds[:products]),
-            self._work.bytes_read / min(seconds[products:]),
-        )
+    def floors(self, timings: Sequence[Timing]) -> dict[str, float]:
+        """In ms, from the timings of `steps`: as if arithmetic and reading overlapped perfectly."""
+        best: dict[object, float] = {}
+        for (kind, _), timing in zip(self._probes, timings, strict=True):
+            best[kind] = min(best.get(kind, np.inf), timing.p50_ms)
+        # A format can always be computed in a wider one.
+        square = {
+            "fp32": best["fp32"],
+            "fp16": best["fp32"],
+            "bf16": min(best["bf16"], best["fp32"]),
+        }
+        square["int8"] = square["int4"] = min(best["int8"], best["fp32"])
+        square["int16"] = min(2 * best["int8"], best["fp32"])
+        return {
+            name: max(
+                sum(square[kind] * count / (2 * _SQUARE**3) for kind, count in floor.operations),
+                best[floor.bytes_read],
+            )
+            for name, floor in self._floors.items()
+        }
 
 
 def _as_step(probe: Probe) -> Step:
@@ -70,14 +96,18 @@ def _as_step(probe: Probe) -> Step:
     return step
 
 
-def _ort_product(rows: int, matrix: torch.Tensor, threads: int) -> Probe:
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
-    weights = numpy_helper.from_array(matrix.numpy(), "w")
-    graph = helper.make_graph([helper.make_node("MatMul", "xw", "y")], "probe", [x], [y], [weights])
+def _ort_product(rows: int, matrix: NDArray[Any], threads: int) -> Probe:
+    integer = matrix.dtype == np.int8
+    kinds = (TensorProto.UINT8, TensorProto.INT32) if integer else (TensorProto.FLOAT,) * 2
+    x, y = (
+        helper.make_tensor_value_info(n, kind, None) for n, kind in zip("xy", kinds, strict=True)
+    )
+    node = helper.make_node("MatMulInteger" if integer else "MatMul", "xw", "y")
+    graph = helper.make_graph([node], "probe", [x], [y], [numpy_helper.from_array(matrix, "w")])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
     options = runtime().SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = runtime().InferenceSession(model.SerializeToString(), options, providers=[CPU])
-    feed = {"x": np.ones((rows, len(matrix)), np.float32)}
+    feed = {"x": np.ones((rows, len(matrix)), np.uint8 if integer else np.float32)}
     return lambda: session.run(None, feed)

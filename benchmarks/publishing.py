@@ -1,4 +1,4 @@
-"""Prints a benchmark's table, and puts it in docs/benchmarks.md between its markers."""
+"""Prints a benchmark's table, and puts it between its markers in the docs or the README."""
 
 import re
 from collections.abc import Sequence
@@ -6,37 +6,38 @@ from pathlib import Path
 
 import click
 
+from txl_export.kernels.cpu.binding import instruction_sets
 from txl_export.machine.description import describe_machine
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
 
 write_option = click.option(
-    "--write/--no-write", default=True, show_default=True, help="Update docs/benchmarks.md."
+    "--write/--no-write", default=True, show_default=True, help="Update the table in the docs."
 )
 
 
 def publish(
-    name: str, headers: Sequence[str], rows: Sequence[Sequence[object]], write: bool, note: str = ""
-) -> None:
+    name: str, headers: Sequence[str], rows: Sequence[Sequence[object]], write: bool,
+    note: str = "", *, machine: bool = True,
+) -> None:  # fmt: skip
     lines = [headers, ["---"] * len(headers), *rows]
     table = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-    text = f"{table}\n\n{_machine()} {note}".strip()
+    text = f"{table}\n\n{_machine() if machine else ''} {note}".strip()
     click.echo(text)
-    if write:
-        page = DOCS / "benchmarks.md"
-        start, end = f"<!-- {name} -->\n", "<!-- end -->"
-        place = re.compile(f"{start}.*?{end}", re.DOTALL)
-        updated, found = place.subn(lambda _: f"{start}{text}\n{end}", page.read_text())
-        if found != 1:
-            raise click.ClickException(f"{page} has no place marked {start.strip()}; add one")
-        page.write_text(updated)
+    if not write:
+        return
+    start, end = f"<!-- {name} -->\n", "<!-- end -->"
+    pages = [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if start in p.read_text()]
+    if len(pages) != 1:
+        raise click.ClickException(
+            f"{len(pages)} pages have a place marked {start.strip()}; mark one"
+        )
+    place = re.compile(f"{start}.*?{end}", re.DOTALL)
+    pages[0].write_text(place.sub(lambda _: f"{start}{text}\n{end}", pages[0].read_text()))
 
 
 def _machine() -> str:
     machine = describe_machine()
-    versions = machine["versions"]
-    runtime = versions.get("onnxruntime-gpu") or versions["onnxruntime"]
     return (
-        f"Measured on {machine['cores']} cores of {machine['cpu']}, "
-        f"with ONNX Runtime {runtime} and torch {versions['torch']}."
+        f"On {machine['cores']} cores of {machine['cpu'].split(' (')[0]} ({instruction_sets()[0]})."
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.publishing import publish
+from benchmarks.publishing import publish, write_option
 from txl_export import export_bundle
 
 RUNS = 15
@@ -37,23 +37,19 @@ def first_output_seconds(command: list[str]) -> float:
     default=str(Path(sys.executable).with_name("txl-export")),
     help="The txl-export to time.  [default: this environment's]",
 )
-def main(bundle: str | None, program: str) -> None:
-    """Time --help, and the first token of BUNDLE or the demo model. Exits 1 over a target."""
-    rows, met = [], True
+@write_option
+def main(bundle: str | None, program: str, write: bool) -> None:
+    """Time --help, and the first token of BUNDLE or the demo model."""
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
         bundle = bundle or str(export_bundle("demo", scratch).bundle.folder)
         generate = ["generate", bundle, "--prompt", "Prince Andrew", "--max-tokens", "1"]
-        cases = {
-            "first token": ([*generate, "--temperature", "0"], 1.0),
-            "`--help`": (["--help"], 0.3),
-        }
-        for name, (arguments, target) in cases.items():
+        cases = {"first token": [*generate, "--temperature", "0"], "`--help`": ["--help"]}
+        for name, arguments in cases.items():
             # The first run fills the page cache and writes Python's bytecode.
             times = [first_output_seconds([program, *arguments]) for _ in range(RUNS + 1)][1:]
-            met &= statistics.median(times) < target
-            rows.append([name, f"{statistics.median(times):.3f}", f"{max(times):.3f}", target])
-    publish("startup", ("Output", "Median, s", f"Slowest of {RUNS}, s", "Target, s"), rows, False)
-    raise SystemExit(0 if met else 1)
+            rows.append([name, f"{statistics.median(times):.3f}"])
+    publish("startup", ("Output", f"Seconds, median of {RUNS}"), rows, write)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """C programs on the library: the example here, and the kernels on other CPUs under QEMU."""
 
 import functools
+import os
 import platform
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ import pytest
 import torch
 
 from tests.bundles import demo_bundle, scratch_folder
+from tests.cli.running import ENVIRONMENT
 from tests.fused.running import (
     ROUNDING,
     SHAPES,
@@ -74,6 +78,17 @@ def test_the_example_reports_an_error(tmp_path):
     ended = example(tmp_path, "text", 1)
     assert (ended.returncode, ended.stderr.count("\n")) == (2, 1)
     assert "fused.bin: No such file" in ended.stderr
+
+
+def test_the_manuals_commands_build_and_run_it(tmp_path):
+    if not shutil.which("cc"):
+        missing("there is no C compiler named cc")
+    (script,) = re.findall(r"```sh\n(TXL=.*?)```", (ROOT / "docs/cpu.md").read_text(), re.DOTALL)
+    shutil.copytree(demo_bundle("int8").folder, tmp_path / "out/device")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    output = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=ENVIRONMENT | path)
+    assert b"nats a token" in output
 
 
 def emulated(cpu, *arguments, steps=b""):

@@ -30,5 +30,6 @@ def test_demo_runs(folder, source):
     assert "warning" not in result.stderr.lower()
     report = json.loads(result.stdout)
     assert report["parity"]["passed"]
+    assert report["parity"]["backend"] == "fused"
     assert report["parity"]["reference"] == "eager"
     assert report["generate"]["text"]

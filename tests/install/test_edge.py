@@ -1,4 +1,4 @@
-"""A moved bundle in a virtual environment that has only NumPy, ONNX Runtime and click."""
+"""A moved bundle in a virtual environment that has only NumPy and click."""
 
 import json
 import shutil
@@ -38,8 +38,7 @@ def test_the_environment_is_slim_and_has_its_own_copy(device):
         output_of(EDGE / "python", "-m", "pip", "list", "--format=json", cwd=device)
     )
     names = {package["name"].replace("_", "-") for package in listed} - {"pip", "setuptools"}
-    of_onnxruntime = {"flatbuffers", "packaging", "protobuf"}
-    assert names == {"click", "numpy", "onnxruntime", "txl-export", *of_onnxruntime}
+    assert names == {"click", "numpy", "txl-export"}
     program = (
         "import importlib.util as u; print(u.find_spec('torch'), u.find_spec('txl_export').origin)"
     )
@@ -62,8 +61,15 @@ def test_score_and_generate_match_the_full_install(device):
     assert text == "".join(model.generate(TEXT, 200, Sampler(seed=1))) + "\n"
 
 
+def test_three_files_are_enough_to_score(device):
+    (device / "three").mkdir()
+    for name in ("manifest.json", "fused.bin", "vocab.json"):
+        shutil.copy(device / "moved" / name, device / "three")
+    assert report(device, "score", "three", "text.txt")["backend"] == "fused"
+
+
 def test_bench_times_the_runtime(device):
-    assert "onnxruntime" in output_of(COMMAND, "bench", "moved", cwd=device)
+    assert "fused" in output_of(COMMAND, "bench", "moved", cwd=device)
 
 
 def test_inspect_doctor_and_package_work(device):
@@ -82,6 +88,7 @@ def test_inspect_doctor_and_package_work(device):
         "inspect demo",
         "parity moved --reference eager",
         "score moved text.txt --backend eager",
+        "score moved text.txt --backend onnxruntime",
         "build moved -o out",
     ],
 )
