@@ -14,7 +14,7 @@ from txl_export import export_bundle, load, load_checkpoint
 from txl_export.bundle.contract import Precision
 
 STREAMS = 10
-OTHER_MEMORIES = {"fp32": ["bf16", "int8"], "int8": ["fp32", "int8"], "int4": ["fp32", "bf16"]}
+OTHER_MEMORIES = {"fp32": ["bf16", "int8"], "int8": ["fp32", "bf16"], "int4": ["fp32", "bf16"]}
 
 
 def perplexities(location: str, text: bytes) -> dict[tuple[str, str], float]:

@@ -29,5 +29,5 @@ if __name__ == "__main__":
             "LD_PRELOAD": f"{run_time('libasan.so')} {run_time('libstdc++.so')}",
             "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
         }
-        command = [sys.executable, "-m", "pytest", "--capture=sys", *TESTS, *sys.argv[1:]]
+        command = [sys.executable, "-m", "pytest", "--capture=sys", "-n2", *TESTS, *sys.argv[1:]]
         sys.exit(subprocess.run(command, env=os.environ | variables).returncode)

@@ -21,7 +21,7 @@ Weights = Mapping[str, Weight]
 # The smallest memories that cost the trained models next to nothing: see docs/precision.md.
 _DEFAULT_MEMORY = {
     "fp32": Kind.FLOAT32, "fp16": Kind.FLOAT16, "bf16": Kind.BFLOAT16,
-    "int8": Kind.BFLOAT16, "int4": Kind.SCALED_INT8,
+    "int8": Kind.SCALED_INT8, "int4": Kind.SCALED_INT8,
 }  # fmt: skip
 _ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "tanh")
 _KINDS = {
@@ -96,7 +96,7 @@ def _write_ends(file: FusedFile, contract: Contract, shared: Weights) -> None:
         input_width=0 if takes_ids else contract.input_width, side_inputs=config.side_inputs
     )
     for end, chain in ("input", config.input_layers), ("output", config.output_layers):
-        file.integers(**{f"n_{end}s": len(chain)})
+        file.integers("", **{f"n_{end}s": len(chain)})
         for i, dense in enumerate(chain):
             scope, activation = f"{end}_{i}/", _ACTIVATIONS.index(dense.activation)
             file.integers(scope, width=dense.outputs, activation=activation)

@@ -10,8 +10,6 @@ from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
-
 from txl_export.errors import CheckError, InputError, UnavailableError
 
 LIBRARY = Path(__file__).with_name("libtxl.so")
@@ -103,8 +101,8 @@ def instruction_sets() -> list[str]:
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
-def address(array: NDArray[Any]) -> int:
-    """Of a contiguous array, which the caller keeps alive."""
+def address(array: Any) -> int:
+    """Of a contiguous NumPy array, which the caller keeps alive."""
     try:
         return ctypes.addressof(
             ctypes.c_char.from_buffer(array)

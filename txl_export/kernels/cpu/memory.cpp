@@ -70,7 +70,8 @@ Values Memory::values(int layer, int head) const {
           k.scales ? k.scales + weights_->shape.ring : nullptr};
 }
 
-// A young stream holds only the pages that it has written. Once it is full, huge ones cost no more.
+// A young stream holds only the pages that it has written. Once it is full, huge ones take no more
+// room and read faster, which is worth one copy.
 void Memory::advance(int tokens) {
   const int ring = weights_->shape.ring;
   if (seen_ < ring && seen_ + tokens >= ring) pages_.prefer_huge_pages(true);
