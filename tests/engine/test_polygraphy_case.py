@@ -16,7 +16,7 @@ from polygraphy.comparator import RunResults
 
 from tests.bundles import tiny_bundle
 from tests.cli.running import run
-from tests.engine.engines import built, needs_rtx
+from tests.engine.engines import built, copy_of, needs_rtx
 from tests.tiny import tiny_checkpoint
 from txl_export import InputError, check_parity
 from txl_export.backends import open_backend
@@ -25,7 +25,9 @@ from txl_export.engine.polygraphy_case import save_case
 
 def failure_of(checkpoint, backend=None, **options):
     bundle, _ = tiny_bundle()
-    return check_parity(bundle, backend or open_backend(bundle), checkpoint, **options).failure
+    return check_parity(
+        bundle, backend or open_backend(bundle, "onnxruntime"), checkpoint, **options
+    ).failure
 
 
 def execute(command):
@@ -35,7 +37,7 @@ def execute(command):
 
 
 def test_the_command_reproduces_a_wrong_result_from_a_memory_in_use(tmp_path):
-    failure = failure_of(tiny_checkpoint(same_length=False))
+    failure = failure_of(tiny_checkpoint(inclusive_window=True))
     assert all(memory.seen for memory in failure.memories())
     ended = execute(save_case(tiny_bundle()[0], failure, tmp_path / "the case"))
     assert ended.returncode == 1
@@ -44,7 +46,7 @@ def test_the_command_reproduces_a_wrong_result_from_a_memory_in_use(tmp_path):
 
 def test_the_command_passes_a_step_that_is_right(tmp_path):
     bundle, checkpoint = tiny_bundle()
-    backend = open_backend(bundle)
+    backend = open_backend(bundle, "onnxruntime")
     errors = [s.one_step for s in check_parity(bundle, backend, checkpoint).segments]
     first = max(errors[0].output, *errors[0].memory)
     # Rounding alone misses this tolerance, at some step after the first.
@@ -86,3 +88,11 @@ def test_a_plugin_engines_case_registers_the_plugin_and_feeds_every_input(tmp_pa
     script = execute(f"{command} --gen-script -").stdout
     assert script.index("load_inputs.py") < script.index("Comparator.run")
     assert str(result.engine.file) in script
+
+
+@needs_rtx
+def test_no_command_is_printed_for_memories_that_polygraphy_would_bind_apart(tmp_path):
+    bundle, result = built("plugin")
+    old = copy_of(result.engine, tmp_path / "old", library="tensorrt", library_version="10.3.0")
+    with pytest.raises(InputError, match="--no-in-place"):
+        save_case(bundle, failure_of(tiny_checkpoint(seed=1)), tmp_path, old)

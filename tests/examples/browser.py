@@ -51,7 +51,8 @@ def text_on_the_page(example, bundle, **query):
         address = f"http://127.0.0.1:{server.server_port}/?{urlencode(query)}"
         as_root = ["--no-sandbox"] * (os.geteuid() == 0)  # it won't start as root otherwise
         command = [browser, *_FLAGS, *as_root, f"--user-data-dir={scratch_folder()}", address]
-        with subprocess.Popen(command, start_new_session=True) as process:
+        environment = os.environ | {"TMPDIR": str(scratch_folder())}  # a kill leaves its files
+        with subprocess.Popen(command, env=environment, start_new_session=True) as process:
             try:
                 return reports.get(timeout=120)
             finally:

@@ -57,7 +57,7 @@ def test_what_it_cannot_read_is_refused(kind, prompt, message):
 def test_the_page_matches_python_in_chromium():
     require_modules()
     bundle, prompt = demo_bundle(), "“Très bien,” said <b>Prince Andrew</b>. " * 3
-    tokens = bundle.contract.capacity + 20
+    tokens = 60
     shown = text_on_the_page(EXAMPLE, bundle, prompt=prompt, tokens=tokens)
     assert shown == greedy(bundle, prompt, tokens)
 

@@ -20,7 +20,7 @@ from tests.cli.running import (
     run,
 )
 from tests.faults.children import command, in_child, needs_linux
-from txl_export.streams import Stream
+from txl_export.streams import Stream, Token
 
 pytestmark = needs_linux
 
@@ -132,7 +132,7 @@ def test_a_terminal_obeys_nothing_in_a_name(bundle):
 
 
 def test_a_terminal_obeys_nothing_that_a_model_writes(bundle, monkeypatch):
-    monkeypatch.setattr(Stream, "generate", lambda *arguments: iter([ESCAPES]))
+    monkeypatch.setattr(Stream, "generate_tokens", lambda *_, **__: iter([Token(0, ESCAPES)]))
     arguments = "generate", bundle, "--prompt", "The"
     assert r"\x1b[2J\x9b\u202e\r" in on_a_terminal(*arguments)
     assert run(*arguments).stdout_bytes == f"{ESCAPES}\n".encode()

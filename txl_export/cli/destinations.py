@@ -46,9 +46,9 @@ def _read(bundle: Bundle, inputs: Iterable[str | Path | None]) -> Iterator[tuple
     if config := source.options.get("config"):
         yield Path(config), "the checkpoint's --config"
     if given.get("engine"):
-        folder = engine.Engine(given["engine"]).folder
-        listed = (path for path in folder.iterdir() if path.suffix in (".engine", ".json", ".so"))
-        yield from ((path, "a file of the engine") for path in listed)
+        built = engine.Engine(given["engine"])
+        for path in (built.folder / engine.MANIFEST, *built.files.values()):
+            yield path, "a file of the engine"
     for name in (files.MANIFEST, *bundle.manifest.files):
         yield bundle.folder / name, "a file of the bundle"
     yield from ((Path(path), "an input") for path in inputs if path)

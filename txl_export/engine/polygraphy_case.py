@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export.bundle import Bundle, Memory, files
-from txl_export.bundle.contract import LENGTHS, SEEN
+from txl_export.bundle.contract import LENGTHS, SEEN, TOKEN_TYPES
 from txl_export.bundle.engine import TARGETS, Engine
 from txl_export.bundle.memory import to_rings
+from txl_export.engine.trtexec import aliasing_gap
 from txl_export.errors import InputError
+from txl_export.machine.tensorrt import RTX
 from txl_export.optional import require
 from txl_export.parity import Failure
-from txl_export.plugin.library import RTX
 from txl_export.storage import atomic
 
 Tensors = dict[str, NDArray[Any]]
@@ -30,14 +31,14 @@ _SCRIPT = '''"""Registers the attention plugin, and gives Polygraphy the failing
 import {library}
 from polygraphy.json import load_json
 
-from txl_export.plugin.python_form import register
-
-register({library})
+{registration}
 
 
 def load_data():
     return load_json({inputs!r})
 '''
+_PYTHON_FORM = "from txl_export.plugin.python_form import register\n\nregister({library})"
+_CPP_FORM = "{library}.get_plugin_registry().load_library({path!r})"
 
 
 def save_case(
@@ -61,6 +62,8 @@ def save_case(
             "drop --save-failure, or choose another backend"
         )
     built = engine if engine is None or isinstance(engine, Engine) else Engine(engine)
+    if built and (gap := aliasing_gap(built)):
+        raise InputError(f"Polygraphy can't run this engine: {gap}")
     feeds, expected = _unpadded_steps(bundle, failure, memories)
     if built and any(spec.name == TARGETS for spec in built.inputs):
         for feed in feeds:
@@ -71,10 +74,9 @@ def save_case(
     if built is None:
         command += [str(bundle.path(files.MODEL)), "--onnxrt"]
     else:
-        command += [str(built.file), "--model-type", "engine", "--trt"]
-    if built and built.manifest.needs_python:
-        inputs = str((folder / INPUTS).resolve())
-        texts[SCRIPT] = _SCRIPT.format(library=built.manifest.library, inputs=inputs)
+        command += [str(built.whole_file()), "--model-type", "engine", "--trt"]
+    if built and (built.manifest.needs_python or built.plugin_library):
+        texts[SCRIPT] = _script(built, folder / INPUTS)
         command += ["--data-loader-script", str(folder / SCRIPT)]
     else:
         command += ["--load-inputs", str(folder / INPUTS)]
@@ -90,6 +92,15 @@ def save_case(
             draft.write_text(text, encoding="utf-8")
     for_rtx = built is not None and built.manifest.library == RTX
     return "POLYGRAPHY_USE_TENSORRT_RTX=1 " * for_rtx + shlex.join(command)
+
+
+def _script(engine: Engine, inputs: Path) -> str:
+    library = engine.manifest.library
+    if engine.plugin_library:
+        registration = _CPP_FORM.format(library=library, path=str(engine.plugin_library.resolve()))
+    else:
+        registration = _PYTHON_FORM.format(library=library)
+    return _SCRIPT.format(library=library, registration=registration, inputs=str(inputs.resolve()))
 
 
 def _unpadded_steps(
@@ -109,5 +120,10 @@ def _unpadded_steps(
                 **dict(zip(contract.memory_names, rings, strict=True)),
             }
         )
+        if contract.config.token_types:
+            types = failure.token_types
+            feeds[-1][TOKEN_TYPES] = (
+                np.zeros((1, length), np.int64) if types is None else types[row, None, :length]
+            )
         outputs.append({name: values[row, None, :length] for name, values in expected.items()})
     return feeds, outputs if expected else []

@@ -97,7 +97,7 @@ def package_repository(
             _copy_for_python(bundle, built, version)
             config = python_config(name, backend, threads, batching, streaming)
         elif built:
-            shutil.copyfile(built.file, version / "model.plan")
+            shutil.copyfile(built.whole_file(), version / "model.plan")
             config = engine_config(name, built.manifest, batching)
         else:
             for file in (files.MODEL, files.WEIGHTS):
@@ -172,7 +172,7 @@ def _copy_for_python(bundle: Bundle, engine: Engine | None, version: Path) -> No
         shutil.copyfile(bundle.path(file), version / "bundle" / file)
     if engine:
         (version / "engine").mkdir()
-        for path in (engine.file, engine.folder / ENGINE_MANIFEST):
+        for path in (*engine.files.values(), engine.folder / ENGINE_MANIFEST):
             shutil.copyfile(path, version / "engine" / path.name)
     package = Path(txl_export.__file__).parent
     for source in package.rglob("*.py"):
