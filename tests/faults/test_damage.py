@@ -14,12 +14,15 @@ from onnx import helper
 from tests.checkpoints.test_bad_files import mutated
 from tests.cli.running import copy_of_bundle, only_error, refusal, reseal, run
 from txl_export.bundle import Bundle
-from txl_export.bundle.manifest import FORMAT, write_sealed
+from txl_export.bundle.manifest import FORMAT, FORMAT_VERSION, write_sealed
 from txl_export.errors import InputError
 from txl_export.streams import load
 
-RUN_BY_SCORE = ["manifest.json", "body.onnx", "cluster_0.onnx", "weights.bin", "vocab.json"]
-FILES = [*RUN_BY_SCORE, "model.onnx", "body_gpu.onnx", "reference.npz"]
+RUN_BY = {
+    "fused": ["manifest.json", "vocab.json", "fused.bin"],
+    "onnxruntime": ["manifest.json", "vocab.json", "body.onnx", "cluster_0.onnx", "weights.bin"],
+}
+FILES = sorted({"model.onnx", "body_gpu.onnx", "reference.npz"}.union(*RUN_BY.values()))
 
 
 def change_a_digit(path):
@@ -56,15 +59,18 @@ def test_a_damaged_file_is_named(text, name, damage):
     if name == "manifest.json":
         word = {"truncated": "not valid JSON", "missing": "has no"}.get(word, word)
     lines = [refusal("inspect", "b"), refusal("parity", "b")]
-    if name in RUN_BY_SCORE:
-        lines += [refusal("score", "b", text), refusal("generate", "b", "--prompt", "The")]
+    for backend in (backend for backend, names in RUN_BY.items() if name in names):
+        lines.append(refusal("score", "b", text, "--backend", backend))
+        lines.append(refusal("generate", "b", "--prompt", "The", "--backend", backend))
     assert [line for line in lines if name not in line or word not in line] == []
 
 
 def test_a_newer_bundle_asks_for_an_upgrade(text):
-    rewrite_manifest(copy_of_bundle("b"), lambda content: content.pop("graph"), version=2)
+    newer = FORMAT_VERSION + 1
+    rewrite_manifest(copy_of_bundle("b"), lambda content: content.pop("graph"), version=newer)
+    message = f"format version {newer}, and this release reads up to {FORMAT_VERSION}; upgrade"
     for arguments in ("inspect", "b"), ("score", "b", text):
-        assert "format version 2, and this release reads up to 1; upgrade" in refusal(*arguments)
+        assert message in refusal(*arguments)
 
 
 def test_no_value_in_a_manifest_causes_a_traceback():

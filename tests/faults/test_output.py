@@ -25,7 +25,7 @@ from txl_export.streams import Stream, Token
 pytestmark = needs_linux
 
 ESCAPES = "\x1b[2J\x9b\u202e\r"
-BENCH = ("--steps", 1, "--segment-len", 1, "--no-cold-start", "--no-eager")
+BENCH = ("--steps", 1, "--segment-len", 1, "--no-cold-start", "--no-eager", "--backend", "fused")
 
 
 @pytest.fixture

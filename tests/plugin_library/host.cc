@@ -1,6 +1,7 @@
 // Plays TensorRT's part for two layers: host PROGRAM, and on each line of standard input a step's
 // batch, length, slot count, workspace, stream and operands. With LIBRARY defined, it goes through
 // that plugin library's TensorRT interfaces; otherwise it calls the launcher itself.
+#include <cassert>
 #include <fstream>
 #include <iostream>
 #include <iterator>
@@ -23,12 +24,22 @@ class Layer {
     void* found = dlsym(dlopen(LIBRARY, RTLD_NOW), "getCreators");
     auto* creator =
         static_cast<IPluginCreatorV3One*>(*reinterpret_cast<GetCreators*>(found)(count));
-    const PluginField field("program", bytes.data(), PluginFieldType::kINT8, int32_t(bytes.size()));
+    int64_t in_place = 0;
+    const PluginField given[] = {
+        {"program", bytes.data(), PluginFieldType::kINT8, int32_t(bytes.size())},
+        {"in_place", &in_place, PluginFieldType::kINT64, 1}};
     PluginFieldCollection fields;
-    fields.nbFields = 1;
-    fields.fields = &field;
-    // Built, serialized, deserialized and attached, each from the one before, which then goes.
-    plugin_.reset(creator->createPlugin("layer", &fields, TensorRTPhase::kBUILD));
+    fields.nbFields = 2;
+    fields.fields = given;
+    for (; in_place < 2; ++in_place) {
+      plugin_.reset(creator->createPlugin("layer", &fields, TensorRTPhase::kBUILD));
+      auto* build = static_cast<IPluginV3OneBuildV2*>(
+          plugin_->getCapabilityInterface(PluginCapabilityType::kBUILD));
+      assert(build->getAliasedInput(0) == -1);
+      assert(build->getAliasedInput(1) == (in_place ? kKeyRing : -1));
+      assert(build->getAliasedInput(2) == (in_place ? kValueRing : -1));
+    }
+    // Serialized, deserialized and attached, each from the one before, which then goes.
     plugin_.reset(
         creator->createPlugin("layer", Runtime()->getFieldsToSerialize(), TensorRTPhase::kRUNTIME));
     plugin_.reset(Runtime()->attachToContext(nullptr));

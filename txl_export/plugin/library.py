@@ -1,1 +1,0 @@
-from txl_export.machine.tensorrt import *  # noqa: F403
