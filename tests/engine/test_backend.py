@@ -125,6 +125,24 @@ def test_a_steady_token_is_one_graph_and_under_1_kb_each_way_for_each_row(device
     assert max(uploaded, downloaded) < 1000 * batch
 
 
+@either_attention
+def test_candidates_are_scored_together_and_leave_the_stream_as_it_was(device, attention):
+    pools = backend_of(attention).pool, open_backend(tiny_bundle()[0], "onnxruntime").pool
+    ids, targets = np.random.default_rng(0).integers(0, 50, (2, 10, 8))
+    slots = [pool.take() for pool in pools]
+    for pool, slot in zip(pools * 2, slots * 2, strict=True):
+        pool.step([slot], ids[:1], np.array([8]))
+    before = pools[0].memory(slots[0]).tensors
+    device.enqueued.clear()
+    got, wanted = (
+        p.peek(s, ids, np.arange(10) % 9, targets) for p, s in zip(pools, slots, strict=True)
+    )
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-4)
+    np.testing.assert_array_equal(pools[0].memory(slots[0]).tensors, before)
+    assert {batch for _, batch, _ in device.enqueued} == {8, 2}
+    assert len(pools[0]) == 1
+
+
 def test_reading_computes_no_head_and_a_tail_runs_only_when_it_is_needed(device):
     pool = backend_of(**ADAPTIVE).pool
     slots, ids, length = [pool.take()], np.arange(8)[None], np.array([8])

@@ -21,7 +21,7 @@ INPUTS = (
     "position_bias",  # [heads, clamp + 1]: (v - u) . W_R R[distance], scaled
     "lengths",  # int64 [batch, 1]
     "seen",  # int64 [batch, 1]
-    "slots",  # int64 [batch, 1]: each row's place in the rings; distinct, but for rows of length 0
+    "slots",  # int64 [batch, 1]: each row's place in the rings; rows that share one spoil it for later
 )
 OUTPUTS = ("attended", "new_key_ring", "new_value_ring")
 COUNTERS = ("lengths", "seen", "slots")

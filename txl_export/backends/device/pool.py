@@ -12,12 +12,12 @@ from txl_export.backends.device.head import DeviceHead
 from txl_export.backends.device.interface import Device, Span, Work, aligned, bytes_of
 from txl_export.backends.device.prediction import DevicePrediction
 from txl_export.backends.device.rings import Rings
-from txl_export.backends.pool import Pool, Step
+from txl_export.backends.pool import Pool, Slot, Step
 from txl_export.backends.prediction import Prediction
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.contract import LENGTHS, SEEN, TOKEN_TYPES
 from txl_export.bundle.engine import HIDDEN, SLOTS, TARGETS, hidden_output, step_inputs
-from txl_export.bundle.memory import Ints
+from txl_export.bundle.memory import Floats, Ints
 
 _MAX_ELEMENTS = 2**31 - 256  # in one ring; kernels take the distance between rings as an int32
 
@@ -62,6 +62,19 @@ class DevicePool(Pool):
     @property
     def state_bytes(self) -> int:
         return self._body.contract.state_bytes
+
+    def peek(self, slot: Slot, segment: Ints, lengths: Ints, targets: Ints) -> Floats:
+        """No row reads what a step writes, so where rows can share a seat, one fork serves all."""
+        losses, most = np.empty(targets.shape, np.float32), self._body.max_batch
+        for rows in (slice(first, first + most) for first in range(0, len(segment), most)):
+            count = len(lengths[rows])
+            forks = [self.fork(slot) for _ in range(count if self._body.side_by_side else 1)]
+            indices = [forks[row % len(forks)].index for row in range(count)]
+            step = Step(indices, [slot.seen] * count, segment[rows], lengths[rows], targets[rows])
+            with self._turn():
+                losses[rows] = self._step(step).nll()
+            del forks
+        return losses
 
     def _check_room(self, slots: int, states: int) -> None:
         """The host holds none of it, and the device refuses when its own memory runs out."""
