@@ -9,7 +9,7 @@ import pytest
 
 from tests.bundles import scratch_folder, tiny_bundle
 from txl_export.bundle.engine import BODY, PLAN, Engine
-from txl_export.engine import build_engine
+from txl_export.engine import BuildProfile, build_engine
 from txl_export.optional import installed
 
 needs_rtx = pytest.mark.skipif(
@@ -26,13 +26,16 @@ ORIGINS = {}
 
 def built(attention="native", parts="all", **options):
     """A bundle and its build's result, both read-only. `options` are `tiny_bundle`'s."""
-    return _built(tiny_bundle(**options)[0], attention, parts)
+    return _built(tiny_bundle(**options)[0], attention, parts, bool(options))
 
 
 @functools.cache
-def _built(bundle, attention, parts):
+def _built(bundle, attention, parts, one_profile):
+    profile = BuildProfile(one_token_profile=not one_profile)  # each profile costs a build
     with mock.patch("txl_export.engine.target.find_gpu", return_value=None):  # not even a stand-in
-        result = build_engine(bundle, scratch_folder(), attention=attention, sm=86, parts=parts)
+        result = build_engine(
+            bundle, scratch_folder(), attention=attention, sm=86, parts=parts, profile=profile
+        )
     for name in {PLAN, BODY} & result.engine.files.keys():
         ORIGINS[result.engine.files[name].read_bytes()] = bundle, result.engine, name == PLAN
     return bundle, result
