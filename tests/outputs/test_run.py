@@ -89,11 +89,10 @@ def test_labels_come_with_outputs_when_asked():
     assert json.loads(Path("out.jsonl").read_text()) == brief | {"outputs": logits}
 
 
-def test_a_text_files_last_line_break_is_no_token():
-    case = recorded(xlnet("classifier"))["documents"][0]
-    (found,) = records(
-        xlnet_bundle("classifier").folder, "--outputs", stdin=case["texts"][0] + "\r\n"
-    )
+@pytest.mark.parametrize("flags", [(), ("--lines",)])
+def test_the_blanks_that_end_a_text_file_are_no_tokens(flags):
+    folder, case = xlnet_bundle("classifier").folder, recorded(xlnet("classifier"))["documents"][0]
+    (found,) = records(folder, "--outputs", *flags, stdin=case["texts"][0] + "  \r\n")
     assert found["outputs"] == pytest.approx(case["segments"][-1], abs=1e-4)
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, AnyStr
 
 import numpy as np
 
@@ -28,7 +28,8 @@ def read_file(
     elif jsonl or field or path.lower().endswith((".jsonl", ".ndjson")):
         found = ((place, _with_field(r, field, place)) for place, r in sources.records(path))
     elif lines:
-        found = ((place, line) for place, line in sources.numbered_lines(path) if line.strip())
+        numbered = sources.numbered_lines(path)
+        found = ((place, _trimmed(bundle, line)) for place, line in numbered if line.strip())
     else:
         found = [(sources.name_of(path), _whole_text(bundle, path))]
     return (read_document(bundle, source, place) for place, source in found)
@@ -85,17 +86,20 @@ def _with_field(record: dict[str, Any], field: str | None, place: str) -> Source
 
 def _whole_text(bundle: Bundle, path: str) -> str | bytes:
     pieces: list[Any] = []
-    tokenizer, length = text_tokenizer(bundle), 0
-    for piece in sources.read_text(path, tokenizer):
+    length = 0
+    for piece in sources.read_text(path, text_tokenizer(bundle)):
         pieces.append(piece)
         if (length := length + len(piece)) > limits.MAX_DOCUMENT_CHARACTERS:
             raise InputError(
                 f"{sources.name_of(path)} is over the limit of {limits.MAX_DOCUMENT_CHARACTERS:,} "
                 "characters for one document; split it, or give --lines"
             )
-    if isinstance(tokenizer, HuggingFaceTokenizer):  # to it, the last line's end is a token
-        return "".join(pieces).removesuffix("\n")
-    return pieces[0][:0].join(pieces) if pieces else ""
+    return _trimmed(bundle, pieces[0][:0].join(pieces) if pieces else "")
+
+
+def _trimmed(bundle: Bundle, text: AnyStr) -> AnyStr:
+    """To such a tokenizer, the blanks and the line break that end a text would be tokens."""
+    return text.strip() if isinstance(bundle.tokenizer, HuggingFaceTokenizer) else text
 
 
 def _rows(bundle: Bundle, path: str, pad_id: int | None) -> Iterator[tuple[str, Source]]:
