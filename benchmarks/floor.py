@@ -30,10 +30,10 @@ class Floor:
         matrices = config.n_layers * config.d_model * (4 * config.d_attention + 2 * config.d_inner)
         width = config.n_layers * config.d_attention
         states, positions = 2 * width * (config.mem_len + length), width * (config.clamp_len + 1)
-        # int8 memories are multiplied as 16-bit integers.
         self.operations = [
             (weights, 2.0 * tokens * matrices),
-            (memory.replace("int8", "int16"), 2.0 * tokens * (states + positions)),
+            (memory, 2.0 * tokens * (states / 2 + positions)),
+            (memory.replace("int8", "int16"), 2.0 * tokens * states / 2),  # the values' product
         ]
         self.bytes_read = matrices * _BYTES[weights] + (batch * states + positions) * _BYTES[memory]
         for i, (ids, mass) in enumerate(zip(config.clusters, [1.0, *masses[1:]], strict=True)):

@@ -10,12 +10,14 @@
 namespace txl {
 namespace {
 
-// Narrows `count` floats to 16-bit integers, which may be written over them, and gives their scale.
-// `total` is the sum of their sizes: times 127, it has to fit a 32-bit sum.
-float narrow_to_int16(const float* x, int count, float largest, float total, char* out) {
+// Narrows weights to 16-bit integers in place, and gives their scale. Their total, times 127, has
+// to fit a 32-bit sum.
+float narrow_to_int16(float* weights, int count, float largest, float total) {
   const float scale = most(most(largest / 32767, total / 16e6f), 1e-30f), inverse = 1 / scale;
-  for (int i = 0; i < count; i += W)
-    store(out + 2 * i, low_halves(nearest(load<F>(x + i) * inverse)));
+  char* const out = reinterpret_cast<char*>(weights);
+  for (int i = 0; i < count; i += W) {
+    store(out + 2 * i, low_halves(nearest(load<F>(weights + i) * inverse)));
+  }
   return scale + 0 * total;
 }
 
@@ -24,6 +26,7 @@ float narrow_to_int16(const float* x, int count, float largest, float total, cha
 template <Format format>
 class Queries {
   static constexpr bool kScaled = format == Format::kScaledInt8;
+  static constexpr Format kKeys = key_format(format);
 
  public:
   static constexpr int kMost = least(kQueriesAtOnce, tile_rows(format));
@@ -46,7 +49,7 @@ class Queries {
     low_ = oldest(earliest) / kLane * kLane, high_ = round_up(newest(latest) + 1, kLane);
     first_column_ = most(0, s_.clamp - (latest - oldest(latest))) / kLane * kLane;
     end_column_ = round_up(least(s_.distances, s_.clamp + newest(earliest) - earliest + 1), kLane);
-    for (int i = 0; i < queries.count; ++i) query_scales_[i] = narrow_query(i);
+    for (int i = 0; i < queries.count; ++i) rounded_[i] = narrow_query(i);
   }
 
   // q.R and q.k, for one part of the distances and of the keys. `rows` is scratch to write them to.
@@ -54,8 +57,8 @@ class Queries {
     Tile t{reinterpret_cast<const char*>(narrows(format) ? narrowed_ : query(0)),
            4 * (narrows(format) ? head_stride_ : at_.queries.stride),
            nullptr,
-           kStrip * column_bytes(format),
-           lines_of(format, s_.d_head),
+           kStrip * column_bytes(kKeys),
+           lines_of(kKeys, s_.d_head),
            rows + (terms_ - scores_) + first_column_,
            term_stride_,
            false};
@@ -67,7 +70,7 @@ class Queries {
 
   // Both are read from the middle of the ring. The values arrive during the softmax.
   void prefetch_keys() const {
-    prefetch(at_.keys.data, low_ % s_.ring / kStrip * strip_bytes(format, s_.d_head));
+    prefetch(at_.keys.data, low_ % s_.ring / kStrip * key_strip_bytes(s_));
   }
   void prefetch_values() const {
     const ptrdiff_t line = round_up(s_.d_head, kLane) * column_bytes(format);
@@ -130,19 +133,25 @@ class Queries {
     }
   }
 
-  float narrow_query(int i) const {
+  Quantization narrow_query(int i) const {
     const float* q = query(i);
     char* out = reinterpret_cast<char*>(narrowed_ + i * head_stride_);
     if (!kScaled) {
       if (narrows(format)) narrow_to_bfloat16(q, s_.d_head, out);
-      return 1;
+      return {1, 0};
     }
-    F largest{}, total{};
+    auto features = [&](int f) { return first(load<F>(q + f), s_.d_head - f, 0); };
+    F largest{}, poison{}, sum{};
     for (int f = 0; f < s_.d_head; f += W) {
-      const F size = first((F)(load<U>(q + f) & 0x7fffffff), s_.d_head - f, 0);
-      largest = larger(largest, size), total += size;
+      largest = larger(largest, larger(features(f), -features(f))), poison += features(f);
     }
-    return narrow_to_int16(q, s_.d_head, max_of(largest), sum_of(total), out);
+    const float scale = most(max_of(largest) / kLargestQuery, 1e-30f), inverse = 1 / scale;
+    for (int f = 0; f < s_.d_head; f += W) {
+      const I rounded = nearest(features(f) * inverse);
+      store(out + f, low_bytes(rounded));
+      sum += to_float(rounded);
+    }
+    return {scale + 0 * sum_of(poison), kKeyOffset * sum_of(sum)};
   }
 
   // Columns [low, high) of a matrix whose strips form a ring. `t.c` is where column `low` goes.
@@ -155,9 +164,9 @@ class Queries {
     for (int strip = begin, place = begin % ring; strip < end;
          ++strip, place = place + 1 < ring ? place + 1 : 0) {
       const int from = most(low, strip * kStrip);
-      t.b = matrix + place * (t.lines * t.b_stride) + from % kStrip * column_bytes(format);
+      t.b = matrix + place * (t.lines * t.b_stride) + from % kStrip * column_bytes(kKeys);
       t.c = out + (from - low);
-      sweep<format>(t, queries_.count, {0, least(high, (strip + 1) * kStrip) - from}, ahead);
+      sweep<kKeys>(t, queries_.count, {0, least(high, (strip + 1) * kStrip) - from}, ahead);
     }
   }
 
@@ -181,11 +190,13 @@ class Queries {
 
   void complete_terms(int i) {
     float* const terms = terms_ + i * term_stride_;
-    const float *scales = at_.positions.scales, *bias = at_.position_bias, own = query_scales_[i];
+    const float *scales = at_.positions.scales, *bias = at_.position_bias;
+    const Quantization own = rounded_[i];
     for (int c = first_column_, end = end_column_; c < end; c += W) {
       const F term = load<F>(terms + c);
-      store(terms + c, kScaled ? fma(term, load<F>(scales + c) * own, load<F>(bias + c))
-                               : term + load<F>(bias + c));
+      store(terms + c,
+            kScaled ? fma(term - own.zero, load<F>(scales + c) * own.scale, load<F>(bias + c))
+                    : term + load<F>(bias + c));
     }
     // Beyond the clamp, a load finds the last term over and over.
     const F before = splat(terms[first_column_]), after = splat(terms[last_column()]);
@@ -200,13 +211,14 @@ class Queries {
     const int time = at_.start + queries_.first + i, count = high_ - low_;
     const int from = oldest(time) - low_, to = newest(time) - low_, shift = s_.clamp - time + low_;
     const int lowest = first_column_ - W, highest = last_column();
-    const float own_scale = query_scales_[i], own_type = typed ? types[time - low_] : 0;
+    const Quantization own = rounded_[i];
+    const float own_type = typed ? types[time - low_] : 0;
     const F differing = splat(typed ? type_term(i) : 0);
     F best = splat(-kInfinity);
     auto complete = [&](int j, bool edge) __attribute__((always_inline)) {
       const F term = load<F>(terms + least(most(j + shift, lowest), highest));
       F score = load<F>(scores + j);
-      score = kScaled ? fma(score, load<F>(scales + j) * own_scale, term) : score + term;
+      score = kScaled ? fma(score - own.zero, load<F>(scales + j) * own.scale, term) : score + term;
       if (typed) score += load<F>(types + j) != own_type ? differing : F{};
       if (edge)
         score = (U)(lanes() + (j - from)) <= uint32_t(to - from) ? score : splat(-kInfinity);
@@ -249,8 +261,7 @@ class Queries {
       }
     }
     const float scale =
-        kScaled ? narrow_to_int16(scores, count, max_of(largest), sum_of(scaled_total), narrowed)
-                : 1;
+        kScaled ? narrow_to_int16(scores, count, max_of(largest), sum_of(scaled_total)) : 1;
     return scale / sum_of(total);
   }
 
@@ -260,9 +271,9 @@ class Queries {
   const ptrdiff_t score_stride_, term_stride_, head_stride_;
   float *const scores_, *const terms_, *const mixed_, *const narrowed_;
   float *const types_, *const key_scales_, *const value_scales_;
-  int low_, high_;                 // the keys' times
-  int first_column_, end_column_;  // of the position table
-  float query_scales_[kQueriesAtOnce];
+  int low_, high_;                        // the keys' times
+  int first_column_, end_column_;         // of the position table
+  Quantization rounded_[kQueriesAtOnce];  // of each query's products
 };
 
 template <class Work>

@@ -14,6 +14,7 @@ static inline __attribute__((always_inline)) float element(Format format, const 
                                                            unsigned column) {
   const unsigned depth = depth_of(format), size = column_bytes(format) / depth;
   const char* at = strip + row / depth * line_bytes + (column * depth + row % depth) * size;
+  if (format == Format::kByteKeys) return static_cast<uint8_t>(*at) - 128;
   if (size == 1) return static_cast<int8_t>(*at);
   uint32_t bits = 0;
   memcpy(&bits, at, size);

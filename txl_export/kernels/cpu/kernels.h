@@ -14,7 +14,8 @@ enum class Format : uint32_t {
   kBfloat16,    // depth 2
   kInt8,        // depth 4, times activations that are quantized for each token
   kInt4,        // depth 8; after every 64 rows comes a line of their scales
-  kScaledInt8,  // depth 2, times 16-bit integers: for memories, where a softmax's tail must survive
+  kScaledInt8,  // an int8 memory's values: depth 2, times 16 bits, to keep a softmax's long tail
+  kByteKeys,    // its keys and positions: depth 4, stored plus 128, times 8-bit queries
 };
 
 template <Format format>
@@ -50,12 +51,15 @@ static constexpr T most(T a, T b) {
 
 static constexpr int depth_of(Format f) {
   if (f == Format::kBfloat16 || f == Format::kScaledInt8) return 2;
-  return f == Format::kInt8 ? 4 : f == Format::kInt4 ? 8 : 1;
+  return f == Format::kInt8 || f == Format::kByteKeys ? 4 : f == Format::kInt4 ? 8 : 1;
 }
 static constexpr int column_bytes(Format f) {
   return f == Format::kFloat16 || f == Format::kScaledInt8 ? 2 : 4;
 }
 static constexpr bool is_quantized(Format f) { return f == Format::kInt8 || f == Format::kInt4; }
+static constexpr Format key_format(Format memory) {
+  return memory == Format::kScaledInt8 ? Format::kByteKeys : memory;
+}
 // The lines of 64 columns in one strip of a matrix with this many rows.
 static constexpr int lines_of(Format f, int rows) {
   return f == Format::kInt4 ? ceil_div(rows, kInt4Block) * 9 : ceil_div(rows, depth_of(f));
@@ -105,7 +109,7 @@ struct Span {
   int first, count;
 };
 
-// One head's keys or positions: a matrix with a column for each. kScaledInt8 has column scales.
+// One head's keys or positions: a matrix with a column for each. An int8 memory has column scales.
 struct Keys {
   char* data;
   float* scales;
@@ -171,6 +175,10 @@ struct Kernels {
   // The sum of exp((value - peak) * sharpness). The terms go to `out` unless it is null.
   float (*sum_exp)(const float* values, int count, float peak, float sharpness, float* out);
 };
+
+static constexpr size_t key_strip_bytes(const AttentionShape& s) {
+  return strip_bytes(key_format(s.format), s.d_head);
+}
 
 // Floats in one query's row of scores, and of position terms.
 static constexpr size_t score_floats(const AttentionShape& s) { return s.ring + 3 * kLane; }

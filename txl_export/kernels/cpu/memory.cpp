@@ -37,7 +37,7 @@ const char* precision_name(Format format) {
 }
 
 Memory::Layout::Layout(const AttentionShape& s)
-    : values(s.ring / kStrip * strip_bytes(s.format, s.d_head)),
+    : values(s.ring / kStrip * key_strip_bytes(s)),
       scales(values + lines_of(s.format, s.ring) * value_line(s)),
       end(scales + (s.format == Format::kScaledInt8 ? 8 * s.ring : 0)) {}
 
@@ -128,7 +128,7 @@ void Memory::get(char* floats) const {
   const AttentionShape& s = w.shape;
   const int count = w.remembered(seen_);
   const ptrdiff_t line = value_line(s);
-  const size_t head_bytes = size_t{4} * count * s.d_head, strip = strip_bytes(s.format, s.d_head);
+  const size_t head_bytes = size_t{4} * count * s.d_head, strip = key_strip_bytes(s);
   for (int task = 0; task < w.n_layers * w.heads; ++task) {
     const int layer = task / w.heads, head = task % w.heads;
     const Keys k = keys(layer, head);
@@ -142,8 +142,9 @@ void Memory::get(char* floats) const {
       specialized(s.format, [&](auto tag) {
         constexpr Format format = decltype(tag)::value;
         for (int f = 0; f < s.d_head; ++f, out += 4) {
-          const float key = key_scale * element(format, key_strip, kStrip * column_bytes(format), f,
-                                                slot % kStrip);
+          const float key =
+              key_scale * element(key_format(format), key_strip,
+                                  kStrip * column_bytes(key_format(format)), f, slot % kStrip);
           const float value = value_scale * element(format, v.data, line, slot, f);
           memcpy(out, &key, 4);
           memcpy(out + w.heads * head_bytes, &value, 4);

@@ -7,8 +7,9 @@
 namespace txl {
 namespace {
 
-// A head's floats in the memory's format, side by side, and their scale.
-float encode(const AttentionShape& s, const float* source, float* padded, char* out) {
+// A head's floats in the memory's format, side by side, and their scale. Bytes get `offset`.
+float encode(const AttentionShape& s, const float* source, float* padded, char* out,
+             int offset = 0) {
   const int width = round_up(s.d_head, kLane);
   if (width != s.d_head) {
     memset(padded + width - kLane, 0, 4 * kLane);
@@ -25,7 +26,7 @@ float encode(const AttentionShape& s, const float* source, float* padded, char* 
   if (s.format != Format::kScaledInt8) return 1;
   const float scale = most(max_of(size) / 127, 1e-30f);
   for (int i = 0; i < width; i += W) {
-    store(out + i, low_bytes(nearest(load<F>(source + i) * (1 / scale))));
+    store(out + i, low_bytes(nearest(load<F>(source + i) * (1 / scale)) + offset));
   }
   return scale + 0 * sum_of(poison);
 }
@@ -37,11 +38,11 @@ TXL_INLINE void scatter(const char* words, int count, char* out, ptrdiff_t strid
 
 void put_key(const AttentionShape& s, Keys keys, int column, const float* key, float* scratch) {
   char* words = reinterpret_cast<char*>(scratch + round_up(s.d_head, kLane));
-  const float scale = encode(s, key, scratch, words);
+  const float scale = encode(s, key, scratch, words, 128);
   if (keys.scales) keys.scales[column] = scale;
-  const int size = column_bytes(s.format), lines = lines_of(s.format, s.d_head);
-  char* out =
-      keys.data + column / kStrip * strip_bytes(s.format, s.d_head) + column % kStrip * size;
+  const int size = column_bytes(key_format(s.format)),
+            lines = lines_of(key_format(s.format), s.d_head);
+  char* out = keys.data + column / kStrip * key_strip_bytes(s) + column % kStrip * size;
   if (size == 4) scatter<uint32_t>(words, lines, out, 4 * kStrip);
   if (size == 2) scatter<uint16_t>(words, lines, out, 2 * kStrip);
 }

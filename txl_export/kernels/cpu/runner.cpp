@@ -51,7 +51,7 @@ txl_status Runner::open(const char* bundle, const txl_options& options) {
 txl_status Runner::convert_positions() {
   const AttentionShape& s = weights.shape;
   const int columns = round_up(s.distances, kStrip);
-  table_bytes_ = columns / kStrip * strip_bytes(s.format, s.d_head);
+  table_bytes_ = columns / kStrip * key_strip_bytes(s);
   table_stride_ = table_bytes_ + (s.format == Format::kScaledInt8 ? 4 * columns : 0);
   TXL_TRY(positions_.reserve(table_stride_ * weights.n_layers * weights.heads));
   positions_.prefer_huge_pages();

@@ -196,6 +196,18 @@ TXL_INLINE I dot_int8(I sums, I a, I b) {
 #endif
 }
 
+// Signed queries times keys that are stored plus 128. x86 leaves that offset in the sum, and where
+// its 16-bit pairs could saturate, a query has 7 bits.
+#if TXL_AVX512 || TXL_AVX2
+constexpr int kKeyOffset = 128, kLargestQuery = kDotsInPlace ? 127 : 64;
+TXL_INLINE I byte_keys(I stored) { return stored; }
+TXL_INLINE I dot_keys(I sums, I query, I keys) { return dot_int8(sums, keys, query); }
+#else
+constexpr int kKeyOffset = 0, kLargestQuery = 127;
+TXL_INLINE I byte_keys(I stored) { return (I)((U)stored ^ 0x80808080); }
+TXL_INLINE I dot_keys(I sums, I query, I keys) { return dot_int8(sums, query, keys); }
+#endif
+
 // Two signed bytes for each lane, widened as `dot_int16` wants them.
 TXL_INLINE I byte_pairs(const void* p) {
 #if TXL_AVX512

@@ -59,7 +59,9 @@ struct Prefetcher {
   }
 };
 
-constexpr bool sums_integers(Format f) { return is_quantized(f) || f == Format::kScaledInt8; }
+constexpr bool sums_integers(Format f) {
+  return is_quantized(f) || f == Format::kScaledInt8 || f == Format::kByteKeys;
+}
 
 // Whether products with this format read activations that were narrowed first.
 constexpr bool narrows(Format f) {
@@ -107,6 +109,13 @@ struct Dot<Format::kScaledInt8> : PackedDot {
   using Sum = I;
   static TXL_INLINE I weights(const char* b, int) { return byte_pairs(b); }
   static TXL_INLINE I add(I sum, I a, I b) { return dot_int16(sum, a, b); }
+};
+
+template <>
+struct Dot<Format::kByteKeys> : PackedDot {
+  using Sum = I;
+  static TXL_INLINE I weights(const char* b, int) { return byte_keys(load<I>(b)); }
+  static TXL_INLINE I add(I sum, I a, I b) { return dot_keys(sum, a, b); }
 };
 
 template <>
@@ -182,6 +191,7 @@ __attribute__((noinline)) void tile(const Tile& t, int column, Prefetcher prefet
 
 // The most rows whose sums stay in registers.
 constexpr int tile_rows(Format f) {
+  if (kAccumulators < 24 && f == Format::kBfloat16) return 5;
   bool needs_spares = f == Format::kInt4 || (sums_integers(f) && !kDotsInPlace);
   return needs_spares && kAccumulators < 24 ? 4 : 6;
 }
