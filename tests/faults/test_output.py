@@ -150,4 +150,4 @@ def test_a_bundles_name_stays_text_in_every_report(name):
     opening, line, *_ = MarkdownIt().enable("table").parse(Path("a.md").read_text(encoding="utf-8"))
     (words,) = line.children
     assert (opening.type, words.type) == ("paragraph_open", "text")
-    assert words.content.startswith(f"Bundle {' '.join(name.split())}, on ")
+    assert words.content.startswith(f"Bundle {' '.join(name.split())}, task ")

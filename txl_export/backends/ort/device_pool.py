@@ -34,10 +34,10 @@ class DevicePool(Pool):
         self._rows: dict[int, int] = {}
         self._rings: list[DeviceArray] = []
         self._new_rings = self._rings
-        self._fresh = self._upload(Memory.fresh(contract))
+        self._zeros = self._upload(Memory.fresh(contract))
 
     def _put(self, index: int, memory: Memory) -> None:
-        self._parked[index] = self._upload(memory) if memory.seen else self._fresh
+        self._parked[index] = self._upload(memory) if memory.seen else self._zeros
 
     def _get(self, index: int, seen: int) -> Memory:
         block = self._device.download(self._block_of(index))
