@@ -192,3 +192,11 @@ def test_a_byte_model_and_one_with_no_vocabulary():
         with pytest.raises(openai.BadRequestError, match="no vocabulary"):
             server.complete("a")
     assert choice.token_ids == load(tiny_bundle()[0]).complete([[1, 2]], 16, Sampler(seed=0))[0].ids
+
+
+def test_the_tokenizers_routes(server):
+    ids = server.call("POST", "/tokenize", {"prompt": "w1 café\nw2"})[1]["tokens"]
+    assert ids == [4, 2, 0, 5]
+    assert server.call("POST", "/detokenize", {"tokens": ids})[1]["prompt"] == "w1 café\nw2"
+    assert server.call("POST", "/detokenize", {"tokens": [50]})[0] == 400
+    assert server.call("GET", "/tokenizer_info")[1]["eos_token"] == "<eos>"

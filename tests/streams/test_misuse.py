@@ -94,3 +94,9 @@ def test_pickling_says_what_to_do_instead():
         pickle.dumps(text_model())
     with pytest.raises(InputError, match=r"Stream\.save"):
         pickle.dumps(text_model().stream())
+
+
+def test_a_text_over_a_limit_is_not_tokenised_to_its_end():
+    runner, text = text_model().runner, "the cat " * 100_000
+    assert 100 < len(runner.encode(text, None, most=100).inputs) < 10_000
+    assert runner.encode(text, None, most=200_000).inputs.tolist() == [2, 3] * 100_000

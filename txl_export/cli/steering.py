@@ -63,7 +63,7 @@ def take_controls(flags: dict[str, Any], as_ids: bool) -> Controls:
     """Removes its own flags. Where the output is ids, so are the tokens that they name."""
     from txl_export.streams import Controls
 
-    def token(name: str) -> Any:
+    def token(name: Any) -> Any:
         return click.INT.convert(name, None, None) if as_ids else name
 
     bias = {}

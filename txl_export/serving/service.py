@@ -130,9 +130,14 @@ class StreamService:
         runner, options = self._runner, Options.parse(request.options)
         cursor = known if known and not request.start else Cursor.fresh(runner)
         flush = options.flush or request.end or options.max_tokens > 0
-        prompt = cursor.encode(self._piece(request), flush)
+        prompt = runner.encode(
+            self._piece(request), cursor.raw, cursor.held, flush=flush, most=MAX_REQUEST_TOKENS
+        )
         ids = prompt.inputs
-        limits.check_range("the number of tokens in a request", len(ids), 0, MAX_REQUEST_TOKENS)
+        if len(ids) > MAX_REQUEST_TOKENS:
+            raise InputError(
+                f"the tokens in a request are over the limit of {MAX_REQUEST_TOKENS:,}; send it in parts"
+            )
         sampler = Sampler(options.temperature, options.top_k, options.top_p, options.seed)
         if options.stop:
             runner.bundle.require_tokenizer()

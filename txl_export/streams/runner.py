@@ -24,6 +24,8 @@ Piece = str | bytes | ArrayLike  # text, ids [n], or embeddings [n, width]
 
 NOTHING_HELD = HeldText()
 
+_BLOCK = 2**14  # characters
+
 
 class Encoded(NamedTuple):
     inputs: NDArray[Any]  # checked ids or embeddings
@@ -80,9 +82,13 @@ class Runner:
             )
 
     def encode(
-        self, piece: Piece, raw: bool | None, held: HeldText = NOTHING_HELD, *, flush: bool = True
-    ) -> Encoded:
-        """The inputs for a piece that follows some held text."""
+        self, piece: Piece, raw: bool | None, held: HeldText = NOTHING_HELD,
+        *, flush: bool = True, most: int | None = None,
+    ) -> Encoded:  # fmt: skip
+        """The inputs for a piece that follows some held text.
+
+        A caller that refuses more than `most` tokens gets only the start of a longer text, quickly.
+        """
         text = as_text(piece)
         if text is None:
             inputs = check_inputs(self.backend.contract, piece, ("n",))
@@ -99,7 +105,14 @@ class Runner:
             )
         encoder = tokenizer.encoder(raw=raw)
         encoder.resume(held)
-        parts = [encoder.feed(text), *([encoder.finish(end_line=False)] if flush else [])]
+        parts, count = [], 0
+        for start in range(0, len(text) or 1, _BLOCK):
+            parts.append(encoder.feed(text[start : start + _BLOCK]))
+            count += len(parts[-1])
+            if most is not None and count > most:
+                break
+        if flush:
+            parts.append(encoder.finish(end_line=False))
         return Encoded(np.concatenate(parts), encoder.held(), encoder.unknown, encoder.characters)
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import hmac
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -170,19 +171,24 @@ class Server:
         with self._room_for(1):
             data = await _read(request)
             body = await _prepare(data, bodies.parse, bodies.TokenizeBody, data)
-            ids = (await _prepare(data, self._model.runner.encode, body.prompt, self._raw)).inputs
+            encode = functools.partial(self._model.runner.encode, most=self.caps.max_tokens)
+            ids = (await _prepare(data, encode, body.prompt, self._raw)).inputs
+            self._check_count(ids)
         return web.json_response({"tokens": ids.tolist(), "count": len(ids)})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         with self._room_for(1):
             data = await _read(request)
             body = await _prepare(data, bodies.parse, bodies.DetokenizeBody, data)
-            if len(body.tokens) > self.caps.max_tokens:
-                raise InputError(
-                    f"the ids are over the limit of {self.caps.max_tokens:,}; send fewer"
-                )
+            self._check_count(body.tokens)
             text = await _prepare(data, self._model.bundle.require_tokenizer().decode, body.tokens)
         return web.json_response({"prompt": text})
+
+    def _check_count(self, ids: Sized) -> None:
+        if len(ids) > self.caps.max_tokens:
+            raise InputError(
+                f"the tokens are over the limit of {self.caps.max_tokens:,}; send less"
+            )
 
     async def _describe_tokenizer(self, request: web.Request) -> web.Response:
         """A model with no mark for an end has a line end, or a space, for an empty context."""

@@ -88,8 +88,9 @@ class CompletionBody(Body):
         stops, jobs, spent = check_stops(stop_strings(self.stop)), [], 0
         controls = controls_of(self, self.logprobs)
         opener = start.fork if start else functools.partial(Cursor.fresh, runner, raw)
+        held = start.held if start else NOTHING_HELD
         for given in self.prompts:
-            prompt = runner.encode(given or [], raw, start.held if start else NOTHING_HELD)
+            prompt = runner.encode(given or [], raw, held, most=most - spent)
             spent += self.n * (len(prompt.inputs) + self.max_tokens)
             if spent > most:
                 raise Refusal(
