@@ -1,14 +1,17 @@
 """The timing loop's method, on a clock that the test winds."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from benchmarks.floor import Work, work_of
+from benchmarks.floor import Floor
 from tests.bundles import tiny_bundle
 from txl_export import load
 from txl_export.backends.eager import EagerBackend
 from txl_export.backends.pool import Pool
 from txl_export.bench import timing
+from txl_export.bundle import Contract
 from txl_export.checkpoints import preset_config
 
 
@@ -57,7 +60,12 @@ def test_ids_follow_zipfs_law():
 
 
 def test_the_floor_counts_bases_work():
-    segment, token = (work_of(preset_config("base"), length, [1.0]) for length in (64, 1))
-    assert segment.flops == pytest.approx(8.4e9, rel=0.01)
-    assert token.bytes_read == pytest.approx(256e6, rel=0.01)
-    assert Work(8, 3).seconds(Work(2, 1)) == 4
+    def base(precision):
+        contract = Contract(preset_config("base"), 64, precision=precision)
+        return SimpleNamespace(contract=contract, memory_precision=precision)
+
+    assert sum(count for _, count in Floor(base("fp32"), 64).operations) == pytest.approx(
+        8.4e9, rel=0.01
+    )
+    assert Floor(base("fp32"), 1).bytes_read == pytest.approx(256e6, rel=0.01)
+    assert Floor(base("int8"), 1, batch=32).bytes_read == pytest.approx(390e6, rel=0.01)
