@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import time
 from contextlib import ExitStack
 
 import openai
@@ -70,14 +71,14 @@ def test_sessions_have_a_cap_and_idle_out(server):
     assert server.call("POST", "/v1/sessions")[1]["id"] != session
 
 
-def test_sigterm_lets_a_request_finish_and_takes_no_more():
+def test_sigterm_lets_a_request_finish():
     with served(text_bundle(), "--drain-seconds", 60) as server:
         assert server.call("GET", "/v1/models", headers={"Origin": "http://127.0.0.1:1"})[0] == 403
-        parts = iter(server.complete("a", max_tokens=5000, stream=True))
+        parts = iter(server.complete("a", max_tokens=2000, stream=True))
         first = next(parts)
         server.process.terminate()
         choices = [part.choices[0] for part in (first, *parts)]
-        assert sum(len(choice.token_ids) for choice in choices) == 5000
+        assert sum(len(choice.token_ids) for choice in choices) == 2000
         assert choices[-1].finish_reason == "length"
         assert server.process.wait(30) == 0
 
@@ -86,6 +87,25 @@ def test_the_drain_has_an_end():
     flags = "--drain-seconds", 1, "--max-tokens", ENDLESS + 1
     with served(text_bundle(), *flags) as server, server.begin(prompt="a", max_tokens=ENDLESS):
         server.wait_for("txl_running", 1)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
+def test_a_draining_server_takes_no_more_and_a_second_signal_ends_it():
+    def accepts():
+        try:
+            return server.call("GET", "/health")[0] == 200
+        except ConnectionError:
+            return False
+
+    flags = "--drain-seconds", 600, "--max-tokens", ENDLESS + 1
+    with served(text_bundle(), *flags) as server, server.begin(prompt="a", max_tokens=ENDLESS):
+        server.wait_for("txl_running", 1)
+        server.process.terminate()
+        deadline = time.monotonic() + 30
+        while accepts():
+            assert time.monotonic() < deadline
+        assert server.process.poll() is None
         server.process.terminate()
         assert server.process.wait(30) == 0
 

@@ -89,7 +89,7 @@ def test_a_processor_sees_what_was_generated_and_decides_what_follows():
         {"presence_penalty": None}, {"processors": [1]}, {"processors": [lambda ids, x: None]},
         {"processors": [lambda ids, x: x * np.nan]},
     ],
-    ids=str,
+    ids=lambda settings: next(iter(settings)),
 )  # fmt: skip
 def test_bad_controls_are_refused_and_read_nothing(settings):
     stream = after(text_model(), PROMPT)
