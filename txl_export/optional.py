@@ -19,7 +19,10 @@ class PackageError(UnavailableError):
 
 
 def installed(module: str) -> bool:
-    return find_spec(module) is not None
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # its parent package is absent
+        return False
 
 
 def require(module: str, purpose: str, package: str | None = None) -> ModuleType:

@@ -9,6 +9,7 @@ from tests.checkpoints.tensorflow_writer import tensorflow_variables, write_bund
 from tests.checkpoints.writers import HUGGING_FACE, write_hugging_face
 from tests.cli.running import copy_of_bundle, document, refusal, run, word_checkpoint
 from tests.tiny import tiny_checkpoint
+from txl_export.bundle.contract import TensorSpec
 from txl_export.bundle.engine import Engine, EngineManifest, Shapes
 
 
@@ -49,9 +50,9 @@ def test_another_tools_manifest_does_not_make_a_bundle():
 def test_an_engine_by_its_folder_or_either_file():
     Path("e").mkdir()
     Path("e/model.engine").write_bytes(b"plan")
-    shapes = [Shapes(1, 4, 8, 8)]
+    shapes, specs = [Shapes(1, 4, 8, 8)], [TensorSpec("seen", "int64", ("batch", 1))]
     manifest = EngineManifest(
-        "id", "fp32", "native", 0, False, "tensorrt", "10", 86, shapes, [], [], False, "no"
+        "id", "fp32", "native", 0, False, "tensorrt", "10", 86, shapes, specs, specs, False, "no"
     )
     Engine.seal(Path("e"), manifest)
     for path in "e", "e/model.engine", "e/engine.json":

@@ -73,7 +73,7 @@ def test_weights_beyond_fp16_are_refused(tmp_path):
 
 def test_bf16_says_what_a_cpu_can_do_with_it():
     bundle, _ = tiny_bundle(precision="bf16")
-    assert "fp32 arithmetic" in load(bundle).backend.device
+    assert "fp32 arithmetic" in load(bundle, "onnxruntime").backend.device
     with pytest.raises(UnavailableError, match="no bf16 products"):
         load(bundle, "onnxruntime-whole")
 

@@ -108,7 +108,7 @@ def test_a_manifest_cannot_name_a_file_outside(name, tmp_path):
         assert ("can't read" if "\0" in name else "leads out of b") in refusal(verb, "b")
 
 
-@pytest.mark.parametrize("name", FILES[1:])
+@pytest.mark.parametrize("name", [name for name in FILES if name != "manifest.json"])
 def test_a_link_cannot_lead_outside(name, tmp_path):
     path = copy_of_bundle("b") / name
     path.rename("outside")

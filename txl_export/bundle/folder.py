@@ -12,6 +12,7 @@ from txl_export.bundle.contract import Contract
 from txl_export.bundle.integrity import check_file, describe_file, digest_of, external_files
 from txl_export.bundle.manifest import FORMAT, Manifest, Source, holds_only
 from txl_export.errors import InputError
+from txl_export.optional import installed
 from txl_export.storage.jsonfile import read_json
 from txl_export.text import Tokenizer, tokenizer_from_dict
 
@@ -71,7 +72,8 @@ class Bundle:
             remedy = "load the bundle again" if name in self._checked else _REMEDY
             as_named = self.folder if self.folder.absolute() == self._root else self._root
             check_file(as_named, name, self.manifest.files[name], remedy)
-            if path.suffix == ".onnx":
+            # Whatever opens a graph requires protobuf, so without it graphs are only copied.
+            if path.suffix == ".onnx" and installed("google.protobuf"):
                 _refuse_other_data(path)
             self._checked[name] = stamp
         if path.suffix == ".onnx":

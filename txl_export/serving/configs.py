@@ -1,5 +1,6 @@
 """config.pbtxt for Triton Inference Server."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -165,10 +166,8 @@ def _text(message: dict[str, Any], indent: str = "") -> str:
 
 
 def _scalar(value: Any) -> str:
-    from google.protobuf.text_encoding import CEscape
-
     if isinstance(value, tuple):
         return str(list(value))
     if type(value) is str:
-        return f'"{CEscape(value, as_utf8=False)}"'
+        return json.dumps(value)  # every name is checked to be plain ASCII
     return str(value).lower() if isinstance(value, bool) else str(value)
