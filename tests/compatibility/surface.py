@@ -15,13 +15,17 @@ from txl_export.cli import cli
 
 RECORD = Path(__file__).with_name("surface.json")
 MADE_BY_USERS = {
+    "Agent",
     "BuildProfile",
     "Bundle",
     "Checkpoint",
+    "Controls",
     "Memory",
     "Model",
     "ModelConfig",
+    "Predictor",
     "Sampler",
+    "ServerLimits",
     "TransformerXL",
 }
 # Shared between the package's own modules, and left out of the docs.
