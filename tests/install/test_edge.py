@@ -86,7 +86,7 @@ def test_inspect_doctor_and_package_work(device):
         "export demo -o out",
         "demo",
         "inspect demo",
-        "parity moved --reference eager",
+        "parity moved --backend fused --reference eager",
         "score moved text.txt --backend eager",
         "score moved text.txt --backend onnxruntime",
         "build moved -o out",

@@ -9,12 +9,15 @@ from typing import Any
 from txl_export.errors import UnavailableError
 from txl_export.machine.onnx_runtime import FATAL_ONLY, load_onnxruntime
 from txl_export.machine.threads import check_threads
+from txl_export.optional import require
 
 CPU = "CPUExecutionProvider"
 
 
 def runtime() -> Any:
-    return load_onnxruntime()
+    onnxruntime = load_onnxruntime()
+    require("google.protobuf", "checking a bundle's graphs", "protobuf")
+    return onnxruntime
 
 
 def open_session(graph: Path | bytes, threads: int, providers: list[Any] | None = None) -> Any:
