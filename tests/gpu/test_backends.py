@@ -4,8 +4,9 @@ import functools
 
 import pytest
 
-from tests.bundles import demo_bundle
+from tests.bundles import demo_bundle, tiny_bundle
 from tests.gpu import needs
+from tests.plugin.following import ADAPTIVE, assert_follows_the_cpu
 from txl_export import Sampler, build_engine, check_parity, diagnose, load
 from txl_export.backends import open_backend
 
@@ -70,3 +71,13 @@ def test_other_backends_keep_parity(name, precision):
     bundle = demo_bundle(precision)
     report = check_parity(bundle, open_backend(bundle, name), reference="eager")
     assert report.passed, report.summary
+
+
+@needs.driver
+@needs.builder
+@needs.kernel
+@pytest.mark.parametrize("attention", ["native", "plugin"])
+def test_an_engines_pool_follows_the_cpu_as_batches_change_and_it_grows(tmp_path, attention):
+    bundle, _ = tiny_bundle(**ADAPTIVE)
+    build_engine(bundle, tmp_path, attention=attention, parts="body")
+    assert_follows_the_cpu(open_backend(bundle, engine=tmp_path), bundle, [8, 1, 3] * 6, streams=19)

@@ -25,17 +25,21 @@ def run_trial(job: tuple[Bundle, Path], progress: StageProgress) -> Trial:
 
     bundle, folder = job
     engine = Engine(folder)
-    # The body comes last, since it is the one to time. The first is unloaded by then.
-    for whole in [True] * bool(engine.inputs) + [False] * (engine.manifest.body is not None):
-        backend = None
+    sizes = engine.manifest.profiles[0]
+
+    def try_part(*, whole: bool, timed: bool) -> Trial:
         backend = open_engine(bundle, folder, whole=whole)
         parity = check_parity(bundle, backend, progress=lambda *done: progress("parity", *done))
-        if not parity.passed:
-            return Trial(engine.attention, False, parity.summary)
-    assert backend is not None
-    progress("timing", 0, 1)
-    sizes = engine.manifest.profiles[0]
-    (timing,) = time_backends(
-        [backend], batch=sizes.opt_batch, segment_len=sizes.opt_length, steps=_TIMED_STEPS
-    )
-    return Trial(engine.attention, True, parity.summary, timing.p50_ms)
+        if not (parity.passed and timed):
+            return Trial(engine.attention, parity.passed, parity.summary)
+        progress("timing", 0, 1)
+        (timing,) = time_backends(
+            [backend], batch=sizes.opt_batch, segment_len=sizes.opt_length, steps=_TIMED_STEPS
+        )
+        return Trial(engine.attention, True, parity.summary, timing.p50_ms)
+
+    # Both parts have to pass, and the one that `--engine` runs is timed.
+    has_both = engine.inputs and engine.manifest.body
+    if has_both and not (trial := try_part(whole=True, timed=False)).passed:
+        return trial
+    return try_part(whole=False, timed=True)
