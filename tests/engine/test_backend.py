@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -197,11 +198,25 @@ def test_threads_share_a_backend(device):
 
 
 def test_a_backend_frees_what_it_allocated(device):
-    follows(backend_of(), [8, 1])
+    pool = backend_of().pool
+    follows(SimpleNamespace(pool=pool, gives_hidden=True), [8, 1])
+    pool.fork(pool.take())
+    del pool
     gc.collect()
+    device.cuStreamSynchronize(None)  # work that was still queued would touch freed memory
     assert not device.allocations
     assert not device.pinned
     assert device.calls.count("cuGraphExecDestroy") == device.calls.count("cuGraphInstantiate") == 2
+
+
+def test_a_prediction_in_a_reference_cycle_gives_its_memory_back_intact(device):
+    pool = backend_of().pool
+    cycle = [one_token(pool, [pool.take()])]
+    cycle.append(cycle)
+    wanted = cycle[0].hidden()
+    del cycle
+    gc.collect()
+    np.testing.assert_array_equal(one_token(pool, [pool.take()]).hidden(), wanted)
 
 
 def test_a_folder_of_the_first_format_runs_its_whole_engine(device, tmp_path):

@@ -50,11 +50,16 @@ class Span:
 
 
 class Device(ABC):
-    """One ordered queue of work. Use it only within `turn`; only `wait` blocks."""
+    """One ordered queue of work. Use it only within `turn`.
+
+    Only `wait` blocks. Call it before returning to the user, who may free the backend at once.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)
+        # A block that only a collected cycle held would be freed before its lease returned it.
+        self._lendable: list[Any] = []
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -74,7 +79,10 @@ class Device(ABC):
         """
         size = max(ALIGNMENT, 1 << (n_bytes - 1).bit_length())
         spare = self._spare[size]
-        block = spare.pop() if spare else self._allocate(size)
+        if not spare:
+            self._lendable.append(self._allocate(size))
+            spare.append(self._lendable[-1])
+        block = spare.pop()
         return Span(block, 0, n_bytes, _Lease(block, spare))
 
     def fetch(self, source: Span, dtype: str = "float32") -> NDArray[Any]:

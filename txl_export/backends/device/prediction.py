@@ -62,4 +62,5 @@ class DevicePrediction(Prediction):
             kept = device.borrow(len(vectors) * size)
             for i, vector in enumerate(vectors.tolist()):
                 device.copy(kept.part(i * size, size), self._hidden.part(vector * size, size))
+            device.wait()
         return kept, np.arange(len(vectors))

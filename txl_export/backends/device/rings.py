@@ -31,13 +31,13 @@ class Rings:
 
     def put(self, slot: int, memory: Memory) -> None:
         targets = self._at(self._seat(slot))
-        if not memory.seen:
+        if memory.seen:
+            rings = to_rings(self._contract, [memory], self._contract.capacity)
+            for target, ring in zip(targets, rings, strict=True):
+                self._device.upload(target, ring)
+        else:
             for target in targets:
                 self._device.zero(target)
-            return
-        rings = to_rings(self._contract, [memory], self._contract.capacity)
-        for target, ring in zip(targets, rings, strict=True):
-            self._device.upload(target, ring)
         self._device.wait()
 
     def get(self, slot: int, seen: int) -> Memory:
@@ -47,6 +47,7 @@ class Rings:
 
     def copy(self, source: int, target: int) -> None:
         self._copy(self._seat(target), self._seat_of[source])
+        self._device.wait()
 
     def drop(self, slot: int) -> None:
         if slot in self._seat_of:
