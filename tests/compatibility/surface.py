@@ -32,8 +32,10 @@ MADE_BY_USERS = {
 INTERNAL = {
     "BenchReport.describe_machine", "BenchReport.shared_settings", "BenchReport.tables", "BuildProfile.shapes",
     "Bundle.is_bundle", "Bundle.seal", "Distribution.of", "Distribution.sample", "Backend.pool",
-    "Prediction.next_token_later",
-    "Stream.prepare", "Stream.writer",
+    "Prediction.next_token_later", "Stream.prepare", "Stream.writer",
+    "Backend.on_gpu", "BenchReport.conclusions", "BenchReport.records", "BuildProfile.streams",
+    "Checkpoint.check", "ModelConfig.has_softmax", "ModelConfig.input_layers", "ModelConfig.output_layers",
+    "TransformerXL.type_bias_of",
 }  # fmt: skip
 
 
