@@ -86,7 +86,7 @@ def test_remi_xl(tmp_path):
 
 def test_commu(tmp_path):
     original = tiny_checkpoint(
-        **AUTHORS, vocab_size=729, segment_len=128, mem_len=4146, clamp_len=-1
+        **AUTHORS, vocab_size=729, segment_len=64, mem_len=4146, clamp_len=-1, same_length=False
     )
     with lost_source("commu") as make:
         torch.save(
@@ -115,9 +115,9 @@ def test_commu(tmp_path):
     }
     assert loaded.tokenizer.encode(" ".join(offsets)).tolist() == list(offsets.values())
     torch.save(authors_state(original), tmp_path / "a.pt")
-    assert (
-        load_checkpoint(tmp_path, corpus="commu").tokenizer.to_dict() == loaded.tokenizer.to_dict()
-    )
+    bare = load_checkpoint(tmp_path, corpus="commu")
+    assert bare.tokenizer.to_dict() == loaded.tokenizer.to_dict()
+    assert bare.config.with_lengths(mem_len=4146) == loaded.config  # as release 1 read both files
 
 
 def test_events_are_read_however_they_are_spaced_and_cut():

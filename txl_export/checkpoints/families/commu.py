@@ -6,19 +6,16 @@ from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.families import authors_pytorch
 from txl_export.checkpoints.formats.pickles import Record
+from txl_export.checkpoints.recorded import describe
 from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.torch_layout import Layout, read_model
 from txl_export.checkpoints.vocabulary import choose_tokenizer
 
 NAME = "commu"
 
-# As it generates. Its checkpoints record no settings.
-_SETTINGS = {
-    **authors_pytorch.CONVENTIONS,
-    "segment_len": 128,
-    "mem_len": 4146,
-    "same_length": True,
-}
+# Its checkpoints record no settings. The memory is the one that it generates with. The other lengths
+# stay those of the authors' family, which read these files first: a change would alter users' scores.
+_DEFAULTS = {**authors_pytorch.CONVENTIONS, "pre_norm": False, "mem_len": 4146}
 
 
 def recognises(contents: Contents) -> bool:
@@ -29,6 +26,8 @@ def recognises(contents: Contents) -> bool:
 
 
 def load(contents: Contents, options: Options) -> Checkpoint:
-    config, weights = read_model(Claims(contents), Layout(), _SETTINGS | options.settings)
+    settings, lengths = describe(contents, options, _DEFAULTS)
+    config, weights = read_model(Claims(contents), Layout(), settings)
     tokenizer = choose_tokenizer(config, options, commu_events.vocabulary())
-    return Checkpoint(config, weights, NAME, str(contents.path), "evaluation", tokenizer)
+    lengths = "evaluation" if lengths == "unknown" else lengths
+    return Checkpoint(config, weights, NAME, str(contents.path), lengths, tokenizer)
