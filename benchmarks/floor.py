@@ -15,7 +15,7 @@ from txl_export.bench.timing import Step, Timing
 Probe = Callable[[], object]
 
 _SQUARE = 1536
-_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int4": 0.5 + 4 / 64}  # with its scales
+BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1, "int4": 0.5 + 4 / 64}  # with its scales
 _SMALLEST_QUANTIZED_TABLE = 1024
 
 
@@ -29,19 +29,19 @@ class Floor:
         memory, tokens = str(backend.memory_precision), batch * length
         matrices = config.n_layers * config.d_model * (4 * config.d_attention + 2 * config.d_inner)
         width = config.n_layers * config.d_attention
-        states, positions = 2 * width * (config.mem_len + length), width * (config.clamp_len + 1)
+        states, positions = 2 * width * (config.reach + 1), width * (config.clamp_len + 1)
         self.operations = [
             (weights, 2.0 * tokens * matrices),
             (memory, 2.0 * tokens * (states / 2 + positions)),
             (memory.replace("int8", "int16"), 2.0 * tokens * states / 2),  # the values' product
         ]
-        self.bytes_read = matrices * _BYTES[weights] + (batch * states + positions) * _BYTES[memory]
+        self.bytes_read = matrices * BYTES[weights] + (batch * states + positions) * BYTES[memory]
         for i, (ids, mass) in enumerate(zip(config.clusters, [1.0, *masses[1:]], strict=True)):
             table, kind = len(ids) * config.width_of(i), weights
             if weights in ("int8", "int4"):
                 kind = "int8" if len(ids) >= _SMALLEST_QUANTIZED_TABLE else "fp32"
             self.operations.append((kind, 2 * tokens * mass * table))
-            self.bytes_read += (1 - (1 - mass) ** tokens) * table * _BYTES[kind]
+            self.bytes_read += (1 - (1 - mass) ** tokens) * table * BYTES[kind]
 
 
 class Probes:

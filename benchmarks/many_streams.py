@@ -4,6 +4,7 @@ python -m benchmarks.many_streams
 """
 
 import itertools
+import math
 import multiprocessing
 import statistics
 import tempfile
@@ -16,7 +17,7 @@ import click
 import numpy as np
 import psutil
 
-from benchmarks.floor import Floor, Probes
+from benchmarks.floor import BYTES, Floor, Probes
 from benchmarks.publishing import publish, write_option
 from txl_export import Model, Stream, export_bundle, load
 from txl_export.backends import default_threads
@@ -59,7 +60,9 @@ def idle_over_state(bundle: Path, backend: str) -> float:
         batch = [parent.fork() for _ in range(4)]
         model.step(batch, [[1]] * len(batch))
         idle.append(batch[0])
-    return (process.memory_info().rss - before) / IDLE / model.backend.pool.state_bytes
+    contract, width = model.bundle.contract, BYTES[model.backend.memory_precision or "fp32"]
+    values = len(contract.memory_names) * math.prod(contract.memory_shape(contract.config.mem_len))
+    return (process.memory_info().rss - before) / IDLE / (values * width)
 
 
 def large_batch_over_floor(model: Model) -> float:
@@ -111,7 +114,7 @@ def main(write: bool) -> None:
             columns.append(["" if ratio is None else f"{ratio:.2f}x" for ratio in ratios])
     labels = [
         f"A batch of {BATCH} that changes on every token, over a steady one",
-        "An idle stream's memory, over its state",
+        "An idle stream's memory, over its 640 states",
         f"A token for each of {LARGE_BATCH} streams, over the floor",
         "Two processes on the same cores, over one",
     ]

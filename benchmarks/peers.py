@@ -98,13 +98,15 @@ class Contenders:
         probes = Probes(floors, self._threads)
 
         def run() -> Times:
-            timings = time_steps([*slow.values()], SLOW_STEPS)
-            timings += time_steps([*fast.values(), *probes.steps()], workload.steps)
-            # A median would leave out the steps that pay for a tail cluster.
-            times = [timing.mean_ms if config.cutoffs else timing.p50_ms for timing in timings]
-            return dict(zip(slow | fast, times, strict=False)) | probes.floors(
-                timings[len(slow | fast) :]
-            )
+            loops = [*slow.values(), *fast.values(), *probes.steps()]
+            counts = [SLOW_STEPS] * len(slow) + [workload.steps] * (len(loops) - len(slow))
+            timings = time_steps(loops, counts)
+            named = dict(zip(slow | fast, timings, strict=False))
+            # A median would leave out our steps that pay for a tail cluster.
+            times = {
+                n: t.mean_ms if config.cutoffs and n in fast else t.p50_ms for n, t in named.items()
+            }
+            return times | probes.floors(timings[len(named) :])
 
         return [run() for _ in range(RUNS)]
 

@@ -9,7 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.bundles import tiny_bundle
-from tests.fused.running import LONGEST, pieces_for, reference_states, shaped, step_rows
+from tests.fused.running import (
+    LONGEST,
+    pieces_for,
+    reference_states,
+    shaped,
+    step_rows,
+    tame_checkpoint,
+    unchecked_bundle,
+)
 from txl_export import Backend, InputError, Model, State, limits, load
 from txl_export.backends import open_backend
 from txl_export.backends import pool as pool_module
@@ -95,6 +103,34 @@ def test_peeking_gives_a_forks_losses_and_changes_nothing(name):
     np.testing.assert_array_equal(pool.memory(slot).tensors, before.tensors)
 
 
+@pytest.mark.parametrize("memory", ["fp32", "fp16", "bf16", "int8"])
+def test_a_candidate_that_overflows_spoils_neither_the_stream_nor_the_others(memory):
+    checkpoint = tame_checkpoint()
+    checkpoint.weights["embedding.tables.0"][7] = 0
+    checkpoint.weights["embedding.tables.0"][7, 0] = 1e38  # infinite once it is scaled
+    pool = load(unchecked_bundle(checkpoint), memory_precision=memory).backend.pool
+    slot, piece = pool.take(), (np.array([1, 2, 3]), None)
+    step_rows(pool, [slot], [piece])
+    twin, ids, lengths = pool.fork(slot), np.array([[1, 2, 7, 7, 1], [4] * 5]), np.array([5, 1])
+    alone = pool.peek(twin, ids[1:], lengths[1:], ids[1:])
+    losses = pool.peek(slot, ids, lengths, ids)
+    assert np.isnan(losses[0, 3])
+    np.testing.assert_array_equal(losses[1:], alone)
+    after, untouched = step_rows(pool, [slot, twin], [piece, piece])
+    assert np.isfinite(after).all()
+    np.testing.assert_array_equal(after, untouched)
+
+
+def test_a_young_stream_is_charged_for_the_pages_that_it_takes(monkeypatch):
+    model = load(shaped("paper")[0], threads=1)
+    monkeypatch.setattr(pool_module, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(limits, "_memory_ceiling", lambda: 4 * model.backend.pool.state_bytes)
+    streams = [model.stream() for _ in range(40)]
+    with pytest.raises(InputError, match="end some streams"):
+        [stream.feed([1]) for stream in streams]
+    assert 4 <= sum(stream.tokens_seen for stream in streams) <= 8
+
+
 @pytest.mark.parametrize("name", ["fused", "onnxruntime"])
 def test_a_full_pool_refuses_and_loses_nothing(name, monkeypatch):
     model = load(shaped("paper")[0], name, threads=1)
@@ -104,9 +140,10 @@ def test_a_full_pool_refuses_and_loses_nothing(name, monkeypatch):
     )
     stream = model.stream()
     stream.feed([1] * 200)
-    twins = [stream.fork(), stream.fork()]
-    with pytest.raises(InputError, match=r"the state of 4 streams.*end some streams"):
-        stream.fork()
+    twins = []
+    with pytest.raises(InputError, match=r"the state of [34] streams.*end some streams"):
+        twins.extend(stream.fork() for _ in range(3))
+    twins.insert(0, stream)
     twins.pop()
     np.testing.assert_array_equal(stream.fork().score([2, 3]), twins[0].score([2, 3]))
 

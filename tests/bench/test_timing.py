@@ -65,7 +65,7 @@ def test_the_floor_counts_bases_work():
         return SimpleNamespace(contract=contract, memory_precision=precision)
 
     assert sum(count for _, count in Floor(base("fp32"), 64).operations) == pytest.approx(
-        8.4e9, rel=0.01
+        8.2e9, rel=0.01
     )
     assert Floor(base("fp32"), 1).bytes_read == pytest.approx(256e6, rel=0.01)
     assert Floor(base("int8"), 1, batch=32).bytes_read == pytest.approx(390e6, rel=0.01)

@@ -69,7 +69,7 @@ class Pool(ABC):
         self._free: list[int] = []
         self._abandoned: deque[tuple[int, int]] = deque()
         self._numbered = self._states = 0
-        self._fresh, self._full_after = Memory.fresh(contract), contract.config.mem_len
+        self._fresh, self._full_after = Memory.fresh(contract), contract.capacity
         _POOLS.add(self)
 
     def __len__(self) -> int:
@@ -162,7 +162,7 @@ class Pool(ABC):
 
     def _new_slot(self, seen: int) -> Slot:
         self._sweep()
-        states = self.contract.remembered(seen)
+        states = self._states_held(seen)
         self._check_room(len(self) + 1, self._states + states)
         if not self._free:
             self._free.append(self._numbered)
@@ -175,9 +175,13 @@ class Pool(ABC):
         self._abandoned.append((index, seen))
         self._sweep_if_free()
 
+    def _states_held(self, seen: int) -> int:
+        """How many states' room a slot takes after `seen` tokens. It is steady from `capacity` on."""
+        return self.contract.remembered(seen)
+
     def _growth(self, seen: list[int], counts: list[int]) -> int:
-        remembered = self.contract.remembered
-        return sum(remembered(s + n) - remembered(s) for s, n in zip(seen, counts, strict=True))
+        held = self._states_held
+        return sum(held(s + n) - held(s) for s, n in zip(seen, counts, strict=True))
 
     def _turn(self) -> _Turn:
         return _Turn(self)
@@ -192,7 +196,7 @@ class Pool(ABC):
     def _sweep(self) -> None:
         while self._abandoned:
             index, seen = self._abandoned.popleft()
-            self._states -= self.contract.remembered(seen)
+            self._states -= self._states_held(seen)
             self._drop(index)
             heapq.heappush(self._free, index)
 

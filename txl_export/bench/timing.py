@@ -52,9 +52,16 @@ class Timing:
 Step = Callable[[], float | None]
 
 
-def time_steps(loops: Sequence[Step], steps: int, progress: Progress = no_progress) -> list[Timing]:
-    """Rounds alternate between the loops, so that a change in the machine's speed hits them all."""
-    limits.check_range("the number of steps", steps, 1, MAX_STEPS)
+def time_steps(
+    loops: Sequence[Step], steps: int | Sequence[int], progress: Progress = no_progress
+) -> list[Timing]:
+    """Rounds alternate between the loops, so that a change in the machine's speed hits them all.
+
+    `steps` is for every loop, or one count for each.
+    """
+    counts = steps if isinstance(steps, Sequence) else [steps] * len(loops)
+    for count in counts:
+        limits.check_range("the number of steps", count, 1, MAX_STEPS)
     for step in loops:
         deadline = time.perf_counter() + _WARM_UP_SECONDS
         for _ in range(_WARM_UP_STEPS):
@@ -63,18 +70,18 @@ def time_steps(loops: Sequence[Step], steps: int, progress: Progress = no_progre
                 break
     rounds: list[list[list[float]]] = [[] for _ in loops]
     on_device: list[list[float]] = [[] for _ in loops]
-    shares = np.array_split(np.arange(steps), min(ROUNDS, steps))
-    for done, share in enumerate(shares, start=1):
-        for step, times, device_times in zip(loops, rounds, on_device, strict=True):
+    n_rounds = min([ROUNDS, *counts])
+    for done in range(n_rounds):
+        for step, count, times, device_times in zip(loops, counts, rounds, on_device, strict=True):
             step()  # the last loop's threads may still be spinning, and the caches are its
             times.append([])
-            for _ in share:
+            for _ in range(done, count, n_rounds):
                 start = time.perf_counter()
                 device_seconds = step()
                 times[-1].append(time.perf_counter() - start)
                 if device_seconds is not None:
                     device_times.append(device_seconds)
-        progress(done, len(shares))
+        progress(done + 1, n_rounds)
     return [Timing.of(*measured) for measured in zip(rounds, on_device, strict=True)]
 
 

@@ -61,7 +61,7 @@ class Agent:
     def act(self, observations: Any, rewards: ArrayLike | None = None) -> Decision:
         """One step. `rewards` are for the last actions, and only policies that read them need them.
 
-        Bad input is refused before any memory changes.
+        Bad input is refused before any memory changes. After an interrupt, such as Ctrl-C, `reset`.
         """
         self._observations.write(observations, self._observed)
         self._task.scale(self._observed)

@@ -14,6 +14,8 @@ from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats, Ints
 from txl_export.kernels.cpu.binding import Batch, address
 
+_STRIP = 64
+
 
 class FusedPool(Pool):
     def __init__(self, contract: Contract, model: OpenModel, head: Head) -> None:
@@ -32,6 +34,10 @@ class FusedPool(Pool):
         with self._turn(), self._lock:
             prediction = self._run(Step([slot.index], [slot.seen], segment, lengths, targets), True)
         return prediction.nll()
+
+    def _states_held(self, seen: int) -> int:
+        """Pages are taken a strip at a time, and in the end for the ring's spare slots too."""
+        return min(-(-seen // _STRIP) * _STRIP, self._full_after)
 
     def _put(self, index: int, memory: Memory) -> None:
         stream = ctypes.c_void_p()

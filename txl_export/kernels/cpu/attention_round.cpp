@@ -1,5 +1,7 @@
 #include "attention_round.h"
 
+#include <string.h>
+
 namespace txl {
 
 void AttentionRound::run() const {
@@ -42,6 +44,16 @@ void AttentionRound::remember(const Attention& at, int thread) const {
   }
 }
 
+// Spare slots meet later products with a weight of 0, which wouldn't cancel an infinity.
+void AttentionRound::forget(const Attention& at, int thread) const {
+  float *zeros = runner.scratch(thread), *scratch = zeros + round_up(at.shape->d_head, kLane);
+  memset(zeros, 0, 4 * size_t(at.shape->d_head));
+  for (int i = 0; i < at.length; ++i) {
+    runner.kernels->put_value(*at.shape, at.values, (at.start + i) % at.shape->ring, zeros,
+                              scratch);
+  }
+}
+
 void AttentionRound::remember_all() const {
   const bool shared = int64_t{rows} * runner.weights.d_attention() >= Runner::kRowWorkToShare;
   runner.team.run(units(), shared, [&](int task, int thread) { remember(unit(task), thread); });
@@ -71,6 +83,7 @@ void AttentionRound::by_heads() const {
       }
       remember(at, thread);
       runner.kernels->attend(at, {0, at.length}, runner.scratch(thread));
+      if (one_memory) forget(at, thread);
     }
   });
 }

@@ -27,6 +27,7 @@ struct AttentionRound {
  private:
   Attention describe(const Segment& segment, int head) const;
   void remember(const Attention& at, int thread) const;
+  void forget(const Attention& at, int thread) const;
   void by_heads() const;
   void by_queries(int parts) const;
   void by_keys(int parts) const;

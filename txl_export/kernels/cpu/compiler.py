@@ -15,7 +15,7 @@ from pathlib import Path
 SOURCES = Path(__file__).parent
 LIBRARY = SOURCES / "libtxl.so"
 ZIG = (sys.executable, "-m", "ziglang")
-OLDEST_GLIBC = "2.17"
+OLDEST_GLIBC, OLDEST_MACOS = "2.17", 13
 
 _FLAGS = (
     "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti",
@@ -43,7 +43,7 @@ def host_target() -> str:
     """Never the building CPU's own features, since a wheel travels."""
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(m := platform.machine().lower(), m)
     if sys.platform == "darwin":
-        return f"{machine}-macos"
+        return f"{machine}-macos.{OLDEST_MACOS}.0"
     if sys.platform != "linux":
         raise CompileError(f"it needs POSIX threads and mmap, which {sys.platform} lacks")
     return f"{machine}-linux-" + (
@@ -90,15 +90,6 @@ def compile_library(
             ]
         )
         return draft.replace(output)
-
-
-def ensure_library() -> Path:
-    """Compiles it for this machine, unless it is newer than all its sources."""
-    sources = [*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), Path(__file__)]
-    if not LIBRARY.exists() or LIBRARY.stat().st_mtime < max(s.stat().st_mtime for s in sources):
-        LIBRARY.unlink(missing_ok=True)  # if compiling fails, an outdated one mustn't stay
-        compile_library()
-    return LIBRARY
 
 
 def _run(command: list[str]) -> None:

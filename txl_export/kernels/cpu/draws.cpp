@@ -141,7 +141,7 @@ txl_status Draws::choose(int64_t k, double mass, double temperature, double log_
   TXL_TRY(chosen_.reserve(w_.vocab_size));
   // All the tokens below this together hold less than what top-p leaves out.
   const float floor =
-      mass < 1 ? float(temperature * (log((1 - mass) / w_.vocab_size) + log_total) - 1e-3)
+      mass < 1 ? float(temperature * (log((1 - mass) / w_.vocab_size) + log_total - 1e-3) - 1e-3)
                : -INFINITY;
   bool offered[kMostClusters] = {};
   n_waiting_ = n_chosen_ = 0;

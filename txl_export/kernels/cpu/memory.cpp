@@ -50,7 +50,7 @@ size_t Memory::floats_for(const Weights& w, int64_t seen) {
 txl_status Memory::allocate(const Weights& weights) {
   weights_ = &weights;
   TXL_TRY(pages_.reserve(bytes_for(weights)));
-  if (weights.zero_start) pages_.prefer_huge_pages();
+  pages_.avoid_huge_pages();
   return TXL_OK;
 }
 
@@ -80,7 +80,7 @@ void Memory::advance(int tokens) {
 
 void Memory::start_at(int64_t seen) {
   seen_ = seen;
-  if (seen >= weights_->mem_len) pages_.prefer_huge_pages();
+  if (seen >= weights_->shape.ring / 8 * 7) pages_.prefer_huge_pages();
 }
 
 void Memory::copy_from(const Memory& other) {

@@ -46,6 +46,12 @@ void Pages::prefer_huge_pages([[maybe_unused]] bool written_already) {
 #endif
 }
 
+void Pages::avoid_huge_pages() {
+#if defined(__linux__) && !defined(__SANITIZE_ADDRESS__)
+  madvise(data_, size_, MADV_NOHUGEPAGE);
+#endif
+}
+
 void Pages::release() {
 #ifdef __SANITIZE_ADDRESS__
   free(data_);

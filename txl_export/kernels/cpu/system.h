@@ -27,6 +27,7 @@ class Pages {
   txl_status reserve(size_t bytes);
   // For memory that is about to be used in full: the prefetcher stops at the edge of a page.
   void prefer_huge_pages(bool written_already = false);
+  void avoid_huge_pages();
 
   char* data() const { return data_; }
   size_t size() const { return size_; }
