@@ -57,6 +57,20 @@ def test_without_a_vocabulary_there_is_no_tokenizer(model):
         load_checkpoint(model, corpus="ptb")
 
 
+def test_another_models_tokenizer_nearby_changes_nothing(model, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(
+        '{"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}'
+    )
+    loaded = load_checkpoint(model)
+    assert loaded.tokenizer is None
+    assert "No vocabulary was taken from" in loaded.notes[0]
+    with pytest.raises(InputError, match="but the model has 50"):
+        load_checkpoint(model, vocab=tmp_path / "tokenizer.json")
+    (tmp_path / "data").mkdir()
+    write_corpus(tmp_path / "data" / "cache.pt")
+    assert load_checkpoint(model).tokenizer.table.symbols == WORDS
+
+
 def test_the_wrong_size_is_an_error_that_vocab_mends(model, tmp_path):
     write_corpus(tmp_path / "cache.pt", WORDS[:40])
     with pytest.raises(InputError, match=r"40 tokens, but the model has 50.*--ids-only"):

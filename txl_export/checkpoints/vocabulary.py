@@ -8,7 +8,7 @@ from txl_export.checkpoints.contents import json_in
 from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.vocabulary_files import Symbols, Vocabulary, read_vocabulary
 from txl_export.config import ModelConfig
-from txl_export.errors import InputError
+from txl_export.errors import InputError, TxlError
 from txl_export.text import BytePairTokenizer, EventTokenizer, Tokenizer, WordTokenizer
 from txl_export.text.corpora import corpus_tokenizer, guess_corpus, line_marks, padded, spelt
 
@@ -29,7 +29,7 @@ _ROUNDINGS = (8, 16, 32, 64, 128, 256)  # tables are rounded up to a multiple of
 
 def find_vocabulary(
     folder: Path,
-    names: Sequence[str] = (*_CORPUS_FILES, "tokenizer.json"),
+    names: Sequence[str],
     *,
     nearby: bool = True,
 ) -> Path | None:
@@ -40,6 +40,19 @@ def find_vocabulary(
 
 def hugging_face_vocabulary(folder: Path) -> Path | None:
     return find_vocabulary(folder, HUGGING_FACE_VOCABULARIES, nearby=False)
+
+
+def training_tokenizer(config: ModelConfig, options: Options, folder: Path) -> Tokenizer | None:
+    """For a training script's weights. A tokenizer.json near them may be another model's."""
+    own = find_vocabulary(folder, _CORPUS_FILES)
+    guess = find_vocabulary(folder, ["tokenizer.json"])
+    if own or not guess or options.vocab or options.corpus:
+        return choose_tokenizer(config, options, own or guess)
+    try:
+        return choose_tokenizer(config, options, guess)
+    except TxlError as error:
+        options.notes.append(f"No vocabulary was taken from {guess}: {error.__cause__ or error}.")
+        return None
 
 
 def choose_tokenizer(

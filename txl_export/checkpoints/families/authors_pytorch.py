@@ -6,7 +6,7 @@ from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.recorded import describe
 from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.torch_layout import Layout, read_model
-from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
+from txl_export.checkpoints.vocabulary import training_tokenizer
 
 NAME = "authors-pytorch"
 
@@ -20,5 +20,5 @@ def recognises(contents: Contents) -> bool:
 def load(contents: Contents, options: Options) -> Checkpoint:
     settings, lengths = describe(contents, options, CONVENTIONS)
     config, weights = read_model(Claims(contents), Layout(), settings)
-    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.folder))
+    tokenizer = training_tokenizer(config, options, contents.folder)
     return Checkpoint(config, weights, NAME, str(contents.path), lengths, tokenizer)

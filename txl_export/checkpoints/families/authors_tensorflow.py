@@ -12,7 +12,7 @@ from txl_export.checkpoints.claims import Claims, Plan, div_val_of, joined
 from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.recorded import describe
 from txl_export.checkpoints.settings import Options, Settings, build_config
-from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
+from txl_export.checkpoints.vocabulary import training_tokenizer
 from txl_export.config import ModelConfig
 from txl_export.errors import InputError
 
@@ -46,7 +46,7 @@ def recognises(contents: Contents) -> bool:
 def load(contents: Contents, options: Options) -> Checkpoint:
     settings, lengths = describe(contents, options, CONVENTIONS, trust_config=False)
     config, weights = read_model(contents, settings, PARTS, Scopes())
-    tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.folder))
+    tokenizer = training_tokenizer(config, options, contents.folder)
     return Checkpoint(config, weights, NAME, str(contents.path), lengths, tokenizer)
 
 

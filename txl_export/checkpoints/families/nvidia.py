@@ -6,7 +6,7 @@ from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.recorded import describe
 from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.torch_layout import Layout, read_model
-from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
+from txl_export.checkpoints.vocabulary import choose_tokenizer, training_tokenizer
 from txl_export.checkpoints.vocabulary_files import pickled_vocabulary
 
 NAME = "nvidia"
@@ -34,7 +34,7 @@ def load(contents: Contents, options: Options) -> Checkpoint:
         own = pickled_vocabulary(contents.path, contents.extras)
         tokenizer = choose_tokenizer(config, options, own)
     else:
-        tokenizer = choose_tokenizer(config, options, find_vocabulary(contents.folder))
+        tokenizer = training_tokenizer(config, options, contents.folder)
     if is_old:
         options.notes.append(
             "This is NVIDIA's layout from before February 2020, with its narrower window."
