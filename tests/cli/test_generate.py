@@ -176,3 +176,23 @@ def test_suggest(bundle):
     assert "not in the vocabulary" not in shown.stderr
     assert "Give one" in refusal("suggest", bundle, "--prompt", "a", "--prompt", "b")
     assert "k is 0" in refusal("suggest", bundle, "--prompt", "The", "-k", 0)
+
+
+def test_a_stop_typed_as_backslash_n_gets_a_note(bundle):
+    command = "generate", bundle, "--prompt", "the", "--max-tokens", 1, "--stop"
+    assert "two characters" in run(*command, "\\n").stderr
+    assert "two characters" not in run(*command, "\n").stderr
+
+
+def test_a_prompt_without_its_flag_gets_whole_sentences(bundle):
+    assert "(the cat). See: " in refusal("generate", bundle, "the cat")
+
+
+@pytest.mark.parametrize(
+    "command", [["score"], ["suggest", "--prompt-file", "-"], ["generate", "--prompt-file", "-"]]
+)
+def test_unknown_words_point_to_raw_unless_the_text_was_described(bundle, command):
+    assert "add --raw" in run(*command, bundle, stdin="the cat.\n").stderr
+    described = run(*command, bundle, "--tokenized", stdin="the cat.\n").stderr
+    assert "unknown word" in described
+    assert "--raw" not in described

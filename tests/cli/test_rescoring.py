@@ -63,6 +63,20 @@ def test_candidates_get_total_losses_and_a_winner(bundle):
 def test_candidates_without_a_context_get_a_note(bundle):
     result = run("score", bundle, "--jsonl", stdin=json_lines({"candidates": ["the cat"]}))
     assert "first token isn't scored" in result.stderr
+    words = json_lines({"context": "", "label": "cat", "candidates": ["the", "cat"]})
+    assert "only after a 'context'" in refusal("score", bundle, "--jsonl", stdin=words)
+
+
+def test_a_context_beside_a_document_is_not_dropped_in_silence(bundle):
+    lines = json_lines(*[{"context": "the", "text": "the cat"}] * 2)
+    assert run("score", bundle, "--jsonl", stdin=lines).stderr.count("'context' is ignored") == 1
+    assert "ignored" not in run("score", bundle, "--field", "context", stdin=lines).stderr
+
+
+def test_piped_json_without_the_flag_gets_a_note(bundle):
+    line = json_lines({"context": "the", "candidates": ["cat"]})
+    assert "with --jsonl" in run("score", bundle, stdin=line).stderr
+    assert "with --jsonl" not in run("score", bundle, stdin="{ the cat }").stderr
 
 
 @pytest.mark.parametrize(
@@ -73,6 +87,7 @@ def test_candidates_without_a_context_get_a_note(bundle):
         ({"candidates": [None]}, "neither text nor ids"),
         ({"context": 7, "candidates": ["the"]}, "neither text nor ids"),
         ({"candidates": [[99]]}, ":2: id 99"),
+        ({"prompt": "the", "candidates": ["the cat"]}, "has text under ['prompt']"),
         ({"text": "the cat"}, ":2 mixes candidates"),
     ],
 )

@@ -34,6 +34,13 @@ def test_all_but_health_needs_the_key(server, header):
     assert server.call("GET", "/nowhere")[0] == 404
 
 
+@pytest.mark.parametrize("path", ["/completions", "/v1/chat/completions"])
+def test_a_wrong_path_is_told_the_right_one(server, path):
+    status, body = server.call("POST", path)[:2]
+    assert status == 404
+    assert "use /v1/completions" in body["error"]["message"]
+
+
 def test_a_large_body_is_refused_before_it_is_sent(server):
     headers = server.headers | {"Content-Length": 2**21 + 1}
     assert server.call("POST", "/v1/completions", headers=headers)[0] == 413

@@ -86,7 +86,9 @@ def _for_the_user(error: Exception, ctx: click.Context) -> TxlError | None:
         return error
     if isinstance(error, click.UsageError):
         command = f"txl-export {ctx.invoked_subcommand or ''}".strip()
-        return InputError(f"{' '.join(error.format_message().split())} See: {command} --help")
+        message = " ".join(error.format_message().split())
+        stop = "" if message.endswith((".", "?", "?)")) else "."
+        return InputError(f"{message}{stop} See: {command} --help")
     if isinstance(error, ModuleNotFoundError) and error.name in _EXPORT_LIBRARIES:
         return UnavailableError(
             f"this command needs {error.name}, which a slim install lacks; "

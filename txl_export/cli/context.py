@@ -11,6 +11,7 @@ import click
 from txl_export.cli import options
 
 if TYPE_CHECKING:
+    from txl_export.bundle import Bundle
     from txl_export.streams import Model, Stream
     from txl_export.streams.runner import Piece
 
@@ -37,3 +38,11 @@ def text_pieces(model: Model, text: str | None, path: str | None) -> Iterable[st
     if path is not None:
         return read_text(path, model.bundle.require_tokenizer())
     return [] if text is None else [text]
+
+
+def may_be_raw(bundle: Bundle, raw: bool | None, load_state: Path | None) -> bool:
+    """Whether text is taken as tokenised only because that is the vocabulary's habit."""
+    from txl_export.text import WordTokenizer
+
+    words = bundle.tokenizer
+    return raw is None and not load_state and isinstance(words, WordTokenizer) and not words.raw

@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
-from txl_export.cli.context import check_state_flags, open_stream, state_option, text_pieces
+from txl_export.cli.context import (
+    check_state_flags,
+    may_be_raw,
+    open_stream,
+    state_option,
+    text_pieces,
+)
 from txl_export.cli.output import json_option, note, note_unknown, print_json, printable
 from txl_export.cli.steering import control_options, sampling_options, take_controls
 
@@ -91,12 +97,15 @@ def generate(
     prompts: list[Iterable[Any]] = [[whole] for whole in (*prompt, *prompt_ids)]
     prompts += [text_pieces(model, None, path) for path in prompt_file]
     output = _Output(model, as_ids, controls.log_probs is not None)
+    offer_raw = may_be_raw(opened, raw, load_state)
+    if any("\\n" in text for text in stop):
+        note("Note: --stop takes \\n as two characters; in bash, a line break is $'\\n'.")
 
     if batched:
         wholes = list(map(_joined, prompts))
         completions = model.complete(wholes, max_tokens, sampler, stop, controls=controls, raw=raw)
         encoded = [model.runner.encode(whole, raw) for whole in wholes]
-        output.warn(sum(each.unknown for each in encoded))
+        output.warn(sum(each.unknown for each in encoded), offer_raw)
         counts = [len(each.inputs) for each in encoded]
         if as_json:
             output.print_json({"completions": list(map(output.describe, completions, counts))})
@@ -117,7 +126,7 @@ def generate(
         tokens = stream.generate_tokens(
             max_tokens, sampler, stop, controls=controls, text=not as_ids
         )
-    output.warn(stream.unknown_words)
+    output.warn(stream.unknown_words, offer_raw)
     if as_json:
         others = [output.describe(each, count) | {"log_prob": each.log_prob} for each in found]
         described = output.describe(Completion(list(tokens)), count)
@@ -140,8 +149,8 @@ class _Output:
         self._unknown = None if as_ids else model.runner.vocabulary.unknown
         self._wrote_unknown = False
 
-    def warn(self, unknown_words: int) -> None:
-        note_unknown(unknown_words)
+    def warn(self, unknown_words: int, offer_raw: bool) -> None:
+        note_unknown(unknown_words, offer_raw)
         if self._model.bundle.manifest.source.random_weights:
             note("Note: The weights are random, so the output means nothing.")
 

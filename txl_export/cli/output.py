@@ -46,10 +46,11 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def note_unknown(count: int) -> None:
+def note_unknown(count: int, offer_raw: bool) -> None:
     if count:
         words = "1 word is" if count == 1 else f"{count:,} words are"
-        note(f"Note: {words} not in the vocabulary, and became its unknown word.")
+        hint = " Unless the text is already tokenised, add --raw." * offer_raw
+        note(f"Note: {words} not in the vocabulary, and became its unknown word.{hint}")
 
 
 def print_fields(title: str, fields: Mapping[str, Any]) -> None:

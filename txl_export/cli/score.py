@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
-from txl_export.cli.context import check_state_flags, open_stream, state_option, text_pieces
+from txl_export.cli.context import (
+    check_state_flags,
+    may_be_raw,
+    open_stream,
+    state_option,
+    text_pieces,
+)
 from txl_export.cli.output import json_option, note, stages
 from txl_export.errors import InputError
 from txl_export.progress import StageProgress
@@ -117,7 +123,7 @@ def score(
                     model.runner, corpus, items, batch=batch, sink=sink, context=after
                 )
                 summary = report_documents(results, model, as_json, each=many)
-    summary.finish(start.unknown)
+    summary.finish(start.unknown, may_be_raw(opened, raw, load_state))
 
 
 def _only(documents: Iterator[Document]) -> Document:
@@ -138,11 +144,13 @@ def _read_texts(
     for done, path in enumerate(paths):
         update("Reading", done, len(paths))
         if jsonl or field or _is_json_lines(path):
-            yield from add_json_lines(corpus, path, field, start)
-            continue
-        yield add_text_file(corpus, path, start.raw)
-        if path.lower().endswith(".json"):
-            note(f"Note: {path} is read as plain text; with --jsonl, each line is a document.")
+            yield from add_json_lines(corpus, path, field, start, _warn)
+        else:
+            yield add_text_file(corpus, path, start.raw, _warn)
+
+
+def _warn(message: str) -> None:
+    note(f"Note: {message}.")
 
 
 def _count(items: Spool[Document | Choice], unscored: int) -> tuple[int, set[type]]:
@@ -161,6 +169,8 @@ def _count(items: Spool[Document | Choice], unscored: int) -> tuple[int, set[typ
             count += sum(max(each.length - skipped, 0) for each in item.candidates)
         else:
             count += max(item.length - unscored, 0)
+    if not count and unscored and Choice in kinds:
+        raise InputError("a candidate's first token is scored only after a 'context'; give one")
     if not count:
         need = "the 2 tokens that scoring needs" if unscored else "a token"
         raise InputError(f"no document has {need}; give more text")

@@ -41,14 +41,14 @@ class Summary:
             title, headers, (list(map(_shown, r.values())) for r in chain([first], results))
         )
 
-    def finish(self, unknown_in_context: int) -> None:
+    def finish(self, unknown_in_context: int, offer_raw: bool) -> None:
         if not self._as_json:
             fields = {_label(key): _shown(value) for key, value in self._total.to_dict().items()}
             fields["lengths"] = f"segment {self._model.segment_len}, {lengths(self._config)}"
             print_fields(f"Scored on {self._model.backend.name}", fields)
         elif not self._printed:
             print_json(self._to_dict())
-        note_unknown(self._total.unknown + self.unknown_in_contexts + unknown_in_context)
+        note_unknown(self._total.unknown + self.unknown_in_contexts + unknown_in_context, offer_raw)
         if self.lacks_a_context:
             note(
                 "Note: With no context, a candidate's first token isn't scored; a newline will do as one."

@@ -8,7 +8,13 @@ from typing import Any
 import click
 
 from txl_export.cli import options
-from txl_export.cli.context import check_state_flags, open_stream, state_option, text_pieces
+from txl_export.cli.context import (
+    check_state_flags,
+    may_be_raw,
+    open_stream,
+    state_option,
+    text_pieces,
+)
 from txl_export.cli.output import json_option, note, note_unknown, print_json, print_table
 
 
@@ -50,6 +56,6 @@ def suggest(
         print_table(f"Suggested on {model.backend.name}", ["text", "probability"], rows)
     if not complete:
         stream.next_token()  # so that the last word is counted too
-    note_unknown(stream.unknown_words)
+    note_unknown(stream.unknown_words, may_be_raw(model.bundle, raw, load_state))
     if model.bundle.manifest.source.random_weights:
         note("Note: The weights are random, so the output means nothing.")

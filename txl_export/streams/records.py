@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +14,23 @@ from txl_export.streams.sources import records
 
 
 def add_json_lines(
-    corpus: Corpus, path: str, field: str | None, start: Cursor
+    corpus: Corpus, path: str, field: str | None, start: Cursor, warn: Callable[[str], None]
 ) -> Iterator[Document | Choice]:
     """Each line's text follows what `start` has read. Its "id" names it."""
+    warned = False
     for place, record in records(path):
         item: Document | Choice
         if field is None and "candidates" in record and not {"text", "ids"} & record.keys():
             item = _choice(corpus, place, record, start)
         else:
             item = _document(corpus, place, record, field, start.raw)
+            unread = [key for key in ("context", "candidates") if record.get(key)]
+            if unread and field is None and not warned:
+                warned = True
+                warn(
+                    f"{place} is scored as a document, so its {unread[0]!r} is ignored; to score "
+                    "text after a context, give only 'context' and a list of 'candidates'"
+                )
         yield item if record.get("id") is None else replace(item, name=str(record["id"]))
 
 
@@ -51,6 +59,13 @@ def _choice(corpus: Corpus, place: str, record: dict[str, Any], start: Cursor) -
         raise InputError(f"{place} has no list under 'candidates'; give at least one, in a list")
     if not all(isinstance(piece, str | list) for piece in [context, *candidates]):
         raise InputError(f"{place} has a context or a candidate that is neither text nor ids")
+    # With nothing to follow, other text on the line is probably the context under another name.
+    others = [key for key, value in record.items() if key != "id" and isinstance(value, str)]
+    if others and "context" not in record and start.upcoming is None:
+        raise InputError(
+            f"{place} has no 'context' for its candidates, but has text under {others!r:.80}; "
+            'rename the key, or add "context": "" if there is none'
+        )
     try:
         before = start.encode(context)
         after = [start.runner.encode(piece, start.raw, before.held) for piece in candidates]

@@ -1,7 +1,8 @@
 """Reads users' files into a corpus: text, ids in .npy, and the records of JSON Lines."""
 
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
@@ -19,6 +20,7 @@ from txl_export.text.unicode import TextReader
 
 STANDARD_INPUT = "-"
 _BLOCK = 2**16
+_JSON_OBJECT = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 _NOT_TEXT = {
     ".npy": "an array, not as text; score and parity take it with --ids",
     **dict.fromkeys(
@@ -43,9 +45,15 @@ def read_text(path: str, tokenizer: Tokenizer) -> Iterator[str | bytes]:
         yield reader.feed(b"", final=True)
 
 
-def add_text_file(corpus: Corpus, path: str, raw: bool | None) -> Document:
+def add_text_file(
+    corpus: Corpus, path: str, raw: bool | None, warn: Callable[[str], None] | None = None
+) -> Document:
     with _open_text(path) as file:
-        return corpus.add_text(name_of(path), _blocks(file), raw)
+        first = file.read(_BLOCK)
+        document = corpus.add_text(name_of(path), chain([first], _blocks(file)), raw)
+    if warn and (path.lower().endswith(".json") or _JSON_OBJECT.match(first)):
+        warn(f"{name_of(path)} is read as plain text; with --jsonl, each line is a document")
+    return document
 
 
 def add_id_file(corpus: Corpus, path: Path) -> tuple[Document, tuple[int, ...]]:

@@ -29,6 +29,10 @@ Result = TypeVar("Result")
 
 _QUICK_BYTES = 2048  # a body this small is prepared in less time than a change of thread takes
 _CLIENT_LEFT = 499
+_NO_ROUTE = (
+    "this path isn't served, and there is no chat or embeddings API; "
+    "use /v1/completions, and end the client's base_url with /v1"
+)
 
 
 class Server:
@@ -79,6 +83,8 @@ class Server:
                 raise Refusal(503, "draining", "this server is stopping; use another")
             if route != "/health":
                 self._check_access(request)
+            if isinstance(request.match_info.http_exception, web.HTTPNotFound):
+                raise Refusal(404, "unknown_url", _NO_ROUTE)
             response = await handler(request)
             status = response.status
         except (ConnectionError, asyncio.TimeoutError):
