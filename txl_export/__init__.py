@@ -1,4 +1,18 @@
-"""Deploy Transformer-XL. Each name loads its libraries on first use, so importing this is quick."""
+"""Deploy Transformer-XL. Each name loads its libraries on first use, so importing this is quick.
+
+Command                    Function
+export                     export_bundle
+parity                     check_parity, plot_parity
+bench                      run_benchmark, plot_bench
+score, suggest, generate   load; then Model.score, Model.score_documents, and a Stream's methods
+run                        Predictor, Agent
+serve                      serve, with ServerLimits
+build, plugin              build_engine, with a BuildProfile; compile_plugin_library
+package                    package_repository
+inspect, doctor            inspect_path, diagnose
+
+A TxlError is an InputError, a CheckError, or an UnavailableError for what the machine lacks.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

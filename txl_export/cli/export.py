@@ -78,6 +78,29 @@ def export(checkpoint: str, output: Path, as_json: bool, **choices: Any) -> None
 
     CHECKPOINT is a file, a folder, a TensorFlow prefix, a Hugging Face id, "demo", or a preset with
     random weights, such as "base". Lengths that aren't given are the checkpoint's.
+
+    \b
+    The arrays of --against:
+      ids          [n] or [rows, n]. Each row starts from a fresh memory.
+      nll          [rows, n - 1]: each token's loss after the first, in nats.
+      segment_len  The tokens in each call.
+      inputs       In place of ids, for vectors: [rows, n, width].
+      outputs      In place of nll, with no vocabulary head: [rows, n, width], or
+                   [rows, width] for the last position. Named heads, such as
+                   value, may be arrays of their own.
+      token_types  Optional, [rows, n].
+      tolerance    Optional, in place of 1e-4, if your code can't run in float32.
+                   For outputs it is multiplied by their RMS, if that is over 1.
+
+    \b
+    The tokens of each --corpus, and what a line break becomes:
+      wt103, wt2, ptb  Words, in lower case for ptb; <eos>, after blank lines too.
+      lm1b             Words; <S> at both ends of a line.
+      tokens, events   Your own, between whitespace; nothing.
+      characters       Characters, with spaces only if there is a token for them;
+                       its own token, or <eos>.
+      text8            Lower-case characters, with _ for a space; nothing.
+      enwik8           Bytes; nothing.
     """
     from txl_export.export import export_bundle
 

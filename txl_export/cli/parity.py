@@ -57,7 +57,16 @@ def parity(
 ) -> None:  # fmt: skip
     """Check a backend against the reference, segment by segment.
 
-    The default backend is onnxruntime, or fused on an install that lacks it.
+    The default backend is onnxruntime, or fused on an install that lacks it. One stream takes
+    the longest segments; the other is ragged, with lengths that include 0 and 1.
+
+    \b
+    The columns, of which the last two decide:
+      largest error  In any log-probability, in nats.
+      top-1          The share of positions at which both favour the same token.
+      output         The outputs' RMS error, over the reference's standard
+                     deviation (or over 1, if that is more).
+      memory         The worst state's RMS error, over the memory's RMS.
     """
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations

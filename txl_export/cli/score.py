@@ -45,10 +45,14 @@ if TYPE_CHECKING:
 @click.option(
     "--streams",
     type=options.BATCH,
-    help="Cut one text into this many equal runs. With several documents, the batch size.",
+    help="Cut one text into this many equal runs and drop the remainder, as the authors' "
+    "evaluation does. With several documents, the batch size.",
 )
 @click.option(
-    "--per-token", type=options.PATH, help="Write each token's loss in nats to this .npy file."
+    "--per-token",
+    type=options.PATH,
+    help="Write each token's loss in nats to this .npy file: [rows, tokens] for runs and rows of "
+    "ids, and otherwise end to end.",
 )
 @options.raw_option
 @options.backend_options

@@ -1,4 +1,7 @@
-"""A sample of the reference's outputs, kept in the bundle so that parity needs no PyTorch."""
+"""A sample of the reference's outputs, kept in the bundle so that parity needs no PyTorch.
+
+It has every loss, about 16 outputs at each position, and three states of each layer.
+"""
 
 from __future__ import annotations
 

@@ -12,7 +12,10 @@ from txl_export.bundle.memory import Ints
 from txl_export.parity.agreement import Agreement
 from txl_export.parity.expected import Errors
 
-# On relative errors. docs/export.md derives each from its format's rounding.
+# On relative errors. fp32's is far above rounding, and far below a wrong convention. The next three
+# are 32 roundings, to allow for errors that add up over a few hundred operations: of 2^-11, 2^-8,
+# and 2^-7 since int8 weights lie within 64 of zero. int4's is under the error of a state that is
+# missing (1) or unrelated (1.4).
 TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.25, "int4": 0.9}
 # For a memory that is kept in a coarser format than the bundle's. Its int8 uses all 8 bits.
 MEMORY_TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.125}

@@ -26,16 +26,19 @@ _MOST = 1e4  # far beyond any useful bias or penalty, and far from overflow
 
 @dataclass(frozen=True, kw_only=True)
 class Controls:
-    """A token is an id, or a string spelt as in the vocabulary. All come before the sampler."""
+    """A token is an id, or a string spelt as in the vocabulary. They apply in this order, and all
+    before the sampler. The last 256 tokens read include the prompt's."""
 
     repetition_penalty: float = 1.0  # times the log-probability of each of the last 256 tokens read
     presence_penalty: float = 0.0  # off that of each token that this call has generated
     frequency_penalty: float = 0.0  # the same, for each time that it has
     bias: Mapping[int, float] | Mapping[str, float] = field(default_factory=dict)
     banned: Collection[int | str] = ()
-    stop_tokens: Collection[int | str] = ()
+    stop_tokens: Collection[int | str] = ()  # end the text, and aren't shown
     processors: Sequence[Processor] = ()
-    log_probs: int | None = None  # report each token's, and this many of the likeliest
+    log_probs: int | None = (
+        None  # report the model's own for each token, and this many of the likeliest
+    )
 
     def __post_init__(self) -> None:
         _check_number("the repetition penalty", self.repetition_penalty, 1 / _MOST)

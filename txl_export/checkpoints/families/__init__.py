@@ -1,4 +1,9 @@
-"""One module for each implementation that writes checkpoints."""
+"""One module for each implementation that writes checkpoints.
+
+To add one, write `recognises(contents)` and `load(contents, options)`, and list the module in
+`FAMILIES`. `contents` has the tensors by name, unwrapped and still unread, and `Claims` accounts for
+each of them. `remi_xl.py` is a short example.
+"""
 
 from typing import Protocol
 

@@ -1,4 +1,8 @@
-"""This project's own format: config.json, model.safetensors and, optionally, vocab.json."""
+"""This project's own format: config.json, model.safetensors and, optionally, vocab.json.
+
+Tensors have the reference model's names. The format's version is 1, or 2 with layer options or a
+task's labels.
+"""
 
 from typing import Any, get_args
 
