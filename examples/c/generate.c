@@ -41,6 +41,10 @@ int main(int count, char** arguments) {
   txl_model* model;
   txl_stream *stream, *twin, *restored;
   check(txl_open(arguments[1], &options, &model));
+  if (txl_describe(model)->vocab_size != 256) {
+    fprintf(stderr, "Error: this example is for a model whose 256 ids are the bytes\n");
+    return TXL_BAD_INPUT;
+  }
   check(txl_stream_new(model, &stream));
 
   /* The demo model's ids are bytes. For other models, vocab.json maps text to ids. */

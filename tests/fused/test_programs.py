@@ -78,6 +78,7 @@ def test_the_example_reports_an_error(tmp_path):
     ended = example(tmp_path, "text", 1)
     assert (ended.returncode, ended.stderr.count("\n")) == (2, 1)
     assert "fused.bin: No such file" in ended.stderr
+    assert "ids are the bytes" in example(shaped("odd")[0].folder, "text", 1).stderr
 
 
 def test_the_manuals_commands_build_and_run_it(tmp_path):
