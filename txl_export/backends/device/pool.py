@@ -71,7 +71,7 @@ class DevicePool(Pool):
             forks = [self.fork(slot) for _ in range(count if self._body.side_by_side else 1)]
             indices = [forks[row % len(forks)].index for row in range(count)]
             step = Step(indices, [slot.seen] * count, segment[rows], lengths[rows], targets[rows])
-            with self._turn():
+            with self._turn(), self._lock:
                 losses[rows] = self._step(step).nll()
             del forks
         return losses
