@@ -32,28 +32,26 @@ struct Ahead {
 // A region that is used only once is prefetched just ahead of its own reading instead.
 constexpr int kStreamingDistance = 4096;
 
-// For the start of such a region, which nothing before it covers.
+// Into the L2 cache. Into L1, a one-token step takes a fifth longer on Zen 4.
+TXL_INLINE void prefetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// For the start of a streamed region, which nothing before it covers.
 TXL_INLINE void prefetch(const void* start, ptrdiff_t distance = 0,
                          int bytes = kStreamingDistance) {
-  for (int i = 0; i < bytes; i += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(start) + distance + i), 0, 2);
-  }
+  for (int i = 0; i < bytes; i += 64) prefetch_line(uintptr_t(start) + distance + i);
 }
 
 // An address, not a pointer: it may lie outside any object.
 struct Prefetcher {
   uintptr_t at, stride;
 
-  template <int rows>
   TXL_INLINE void step() {
-    constexpr int level = rows == 1 ? 3 : 2;  // L1, or L2
-    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, level);
+    prefetch_line(at);
     if (stride > 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(at + 64), 0, level);
-      if (stride > 128) {
-        __builtin_prefetch(reinterpret_cast<const void*>(at + 128), 0, level);
-        __builtin_prefetch(reinterpret_cast<const void*>(at + 192), 0, level);
-      }
+      prefetch_line(at + 64);
+      if (stride > 128) prefetch_line(at + 128), prefetch_line(at + 192);
     }
     at += stride;
   }
@@ -143,7 +141,7 @@ TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t
   using D = Dot<format>;
   const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
   _Pragma("GCC unroll 1") for (int line = 0; line < lines; ++line, b += b_stride) {
-    prefetcher.step<M>();
+    prefetcher.step();
     TXL_UNROLL for (int step = 0; step < D::kSteps; ++step, a += 4) {
       decltype(D::weights(b, 0)) weights[N];
       TXL_UNROLL for (int n = 0; n < N; ++n) {
@@ -176,7 +174,7 @@ __attribute__((noinline)) void tile(const Tile& t, int column, Prefetcher prefet
         F scale = blocks ? load<F>(b + n * W * 4) : splat(1.0f), sum = to_float(sums[m][n]);
         store(at, accumulate ? fma(sum, scale, load<F>(at)) : sum * scale);
       }
-      if (blocks) b += t.b_stride, prefetcher.step<M>();
+      if (blocks) b += t.b_stride, prefetcher.step();
     }
   } else {
     if (t.accumulate) {
