@@ -23,7 +23,8 @@ demo: $(VENV)/.demo
 	$(BIN)/txl-export demo
 
 # Where the platform has no server or no Node, their tests skip and say why.
-test: $(VENV)/.test edge oracles $(if $(CAN_SERVE),server) $(if $(HAS_NODE),javascript)
+test:
+	$(MAKE) -j2 $(VENV)/.test edge oracles $(if $(CAN_SERVE),server) $(if $(HAS_NODE),javascript)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.test
