@@ -1,5 +1,6 @@
 """The least time that a step could take, from this machine's arithmetic rates and bandwidth."""
 
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,10 +55,15 @@ class Probes:
         self._probes: list[tuple[object, Probe]] = [
             ("fp32", lambda: square @ square),
             ("fp32", _ort_product(_SQUARE, square.numpy(), threads)),
-            ("bf16", lambda: halves @ halves),
-            ("int8", lambda: torch._int_mm(integers, integers)),
             ("int8", _ort_product(_SQUARE, integers.numpy(), threads)),
         ]
+        # Without their instructions these never win, and one call can take seconds.
+        narrow = {
+            "bf16": lambda: halves @ halves,
+            "int8": lambda: torch._int_mm(integers, integers),
+        }
+        allowed = 2 * _seconds(self._probes[0][1])
+        self._probes += [(k, probe) for k, probe in narrow.items() if _seconds(probe) < allowed]
         # Each reads as much as its step does, so that caches help both alike.
         for size in {floor.bytes_read for floor in floors.values()}:
             tall = torch.ones(int(size) // (4 * _SQUARE), _SQUARE)
@@ -76,7 +82,7 @@ class Probes:
         square = {
             "fp32": best["fp32"],
             "fp16": best["fp32"],
-            "bf16": min(best["bf16"], best["fp32"]),
+            "bf16": min(best.get("bf16", np.inf), best["fp32"]),
         }
         square["int8"] = square["int4"] = min(best["int8"], best["fp32"])
         square["int16"] = min(2 * best["int8"], best["fp32"])
@@ -87,6 +93,10 @@ class Probes:
             )
             for name, floor in self._floors.items()
         }
+
+
+def _seconds(probe: Probe) -> float:
+    return min(timeit.repeat(probe, number=1, repeat=2))
 
 
 def _as_step(probe: Probe) -> Step:
