@@ -76,6 +76,25 @@ def test_a_batch_of_several_passes_changes_no_bit(precision):
         np.testing.assert_array_equal(states, step_rows(pool, [pool.take()], [piece])[0])
 
 
+@pytest.mark.parametrize("memory", ROUNDING)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_token_for_each_of_many_streams_changes_no_bit(shape, memory):
+    """The streams are of all ages: new, with a part of the position table in use, and wrapped."""
+    bundle = shaped(shape)[0]
+    pieces = long_stream(bundle.contract)
+    for name in INSTRUCTION_SETS:
+        pool = FusedBackend(bundle, 1, memory, name).pool
+        together, alone = ([pool.take() for _ in pieces] for _ in range(2))
+        for age, piece in enumerate(pieces[:-1], 1):
+            slots = together[age:] + alone[age:]
+            step_rows(pool, slots, [piece] * len(slots))
+        for count in (2, 3, 4, 6, 7, len(pieces)):
+            tokens = pieces_for(bundle.contract, [1] * count, seed=count)
+            got = step_rows(pool, together[:count], tokens)
+            wanted = [step_rows(pool, [alone[i]], [tokens[i]])[0] for i in range(count)]
+            np.testing.assert_array_equal(got, wanted, err_msg=name)
+
+
 @st.composite
 def configurations(draw):
     flags = (
@@ -109,11 +128,12 @@ def test_any_configuration_follows_the_reference(config, lengths):
         np.testing.assert_allclose(got, wanted, atol=1e-4 * max(1, wanted.std()), err_msg=name)
 
 
+@pytest.mark.parametrize("length", [1, 3])
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "int4"])
-def test_a_nan_is_never_lost_and_spoils_no_other_stream(precision):
+def test_a_nan_is_never_lost_and_spoils_no_other_stream(precision, length):
     bundle = shaped("agent", precision)[0]
-    (clean,) = pieces_for(bundle.contract, [3])
-    spoilt = np.where(np.arange(3)[:, None] == 0, np.float32("nan"), clean[0]), None
+    (clean,) = pieces_for(bundle.contract, [length])
+    spoilt = np.where(np.arange(length)[:, None] == 0, np.float32("nan"), clean[0]), None
     for name in INSTRUCTION_SETS:
         pool = FusedBackend(bundle, 1, None, name).pool
         (wanted,), bad = step_rows(pool, [pool.take()], [clean]), pool.take()

@@ -27,11 +27,13 @@ template <Format format>
 class Queries {
   static constexpr bool kScaled = format == Format::kScaledInt8;
   static constexpr Format kKeys = key_format(format);
+  static constexpr int kNoRing = INT32_MAX / kStrip;
 
  public:
   static constexpr int kMost = least(kQueriesAtOnce, tile_rows(format));
 
-  Queries(const Attention& at, Span queries, float* scratch)
+  // `terms` keeps the position terms outside the scratch.
+  Queries(const Attention& at, Span queries, float* scratch, float* terms = nullptr)
       : at_(at),
         s_(*at.shape),
         queries_(queries),
@@ -39,8 +41,8 @@ class Queries {
         term_stride_(term_floats(s_)),
         head_stride_(round_up(s_.d_head, kStrip)),
         scores_(scratch),
-        terms_(scores_ + kQueriesAtOnce * score_stride_ + kLane),
-        mixed_(terms_ - kLane + kQueriesAtOnce * term_stride_),
+        terms_((terms ? terms : scores_ + kQueriesAtOnce * score_stride_) + kLane),
+        mixed_(scores_ + kQueriesAtOnce * (score_stride_ + term_stride_)),
         narrowed_(mixed_ + kQueriesAtOnce * head_stride_),
         types_(narrowed_ + kQueriesAtOnce * head_stride_),
         key_scales_(types_ + score_stride_),
@@ -54,28 +56,42 @@ class Queries {
 
   // q.R and q.k, for one part of the distances and of the keys. `rows` is scratch to write them to.
   void score(int part, int parts, Ahead memory, Ahead table, float* rows) const {
-    Tile t{reinterpret_cast<const char*>(narrows(format) ? narrowed_ : query(0)),
-           4 * (narrows(format) ? head_stride_ : at_.queries.stride),
-           nullptr,
-           kStrip * column_bytes(kKeys),
-           lines_of(kKeys, s_.d_head),
-           rows + (terms_ - scores_) + first_column_,
-           term_stride_,
-           false};
-    against(t, at_.positions.data, first_column_, end_column_, INT32_MAX / kStrip, part, parts,
-            table);
-    t.c = rows, t.c_stride = score_stride_;
-    against(t, at_.keys.data, low_, high_, s_.ring / kStrip, part, parts, memory);
+    against(at_.positions.data, first_column_, end_column_, kNoRing,
+            {rows + (terms_ - scores_) + first_column_, term_stride_}, part, parts, table);
+    score_keys(part, parts, memory, rows);
+  }
+  template <int rows_at_most = kMost, class Plan>
+  void score_keys(int part, int parts, Plan memory, float* rows) const {
+    against<rows_at_most>(at_.keys.data, low_, high_, s_.ring / kStrip, {rows, score_stride_}, part,
+                          parts, memory);
+  }
+  template <class Plan>
+  void score_positions(int first, int end, Plan ahead) const {
+    against(at_.positions.data, first, end, kNoRing, {terms_ + first, term_stride_}, 0, 1, ahead);
+  }
+  int first_column() const { return first_column_; }
+
+  // The keys, in whole strips, and then the values. What is written before it is read comes first.
+  void list_memory(ReadAhead& list) const {
+    const size_t strip = key_strip_bytes(s_);
+    const int newest = at_.start % s_.ring;
+    list.add(values_from(newest), value_line());
+    list.add(at_.keys.data + newest / kStrip * strip, strip);
+    each_run([&](int done, int slot, int run) {
+      const int first = slot / kStrip,
+                end = ceil_div(slot + run, kStrip) - (low_ + done + run == high_);
+      list.add(at_.keys.data + first * strip, (end - first) * strip);
+    });
+    each_run([&](int, int slot, int run) {
+      list.add(values_from(slot), run / depth_of(format) * value_line());
+    });
   }
 
   // Both are read from the middle of the ring. The values arrive during the softmax.
   void prefetch_keys() const {
     prefetch(at_.keys.data, low_ % s_.ring / kStrip * key_strip_bytes(s_));
   }
-  void prefetch_values() const {
-    const ptrdiff_t line = round_up(s_.d_head, kLane) * column_bytes(format);
-    prefetch(at_.values.data, low_ % s_.ring / depth_of(format) * line, 3 * kStreamingDistance);
-  }
+  void prefetch_values() const { prefetch(values_from(low_ % s_.ring), 0, 3 * kStreamingDistance); }
 
   void take_scores(const float* rows) {
     memcpy(scores_, rows, 4 * (high_ - low_));
@@ -84,7 +100,8 @@ class Queries {
   }
 
   // The softmax, and its product with some features of the values.
-  void mix(Span features, Ahead memory) {
+  template <int rows_at_most = kMost, class Plan>
+  void mix(Span features, Plan memory) {
     line_up_keys();
     // A pass at a time, so that one query's last steps overlap the next one's first.
     float peaks[kQueriesAtOnce], factors[kQueriesAtOnce];
@@ -94,18 +111,17 @@ class Queries {
     }
     for (int i = 0; i < queries_.count; ++i) factors[i] = weigh(i, peaks[i]);
 
-    const ptrdiff_t line = round_up(s_.d_head, kLane) * column_bytes(format);
     each_run([&](int done, int slot, int run) {
       const int depth = depth_of(format);
       Tile t{reinterpret_cast<char*>(scores_) + activation_bytes<format>(done / depth),
              4 * score_stride_,
-             at_.values.data + slot / depth * line,
-             line,
+             values_from(slot),
+             value_line(),
              run / depth,
              mixed_,
              head_stride_,
              done > 0};
-      sweep<format>(t, queries_.count, features, memory);
+      sweep<format, rows_at_most>(t, queries_.count, features, memory);
     });
     const int end = least(features.first + features.count, s_.d_head);
     for (int i = 0; i < queries_.count; ++i) {
@@ -122,6 +138,10 @@ class Queries {
   int newest(int time) const { return s_.bidirectional ? at_.start + at_.length - 1 : time; }
   const float* query(int i) const {
     return at_.queries.data + (queries_.first + i) * at_.queries.stride;
+  }
+  ptrdiff_t value_line() const { return round_up(s_.d_head, kLane) * column_bytes(format); }
+  const char* values_from(int slot) const {
+    return at_.values.data + slot / depth_of(format) * value_line();
   }
 
   // Calls work(keys so far, slot, keys) for each stretch that doesn't wrap.
@@ -154,19 +174,28 @@ class Queries {
     return {scale + 0 * sum_of(poison), kKeyOffset * sum_of(sum)};
   }
 
-  // Columns [low, high) of a matrix whose strips form a ring. `t.c` is where column `low` goes.
-  void against(Tile t, const char* matrix, int low, int high, int ring, int part, int parts,
-               Ahead ahead) const {
+  // Columns [low, high) of a matrix whose strips form a ring. `out` is where column `low` goes.
+  template <int rows_at_most = kMost, class Plan>
+  void against(const char* matrix, int low, int high, int ring, Rows out, int part, int parts,
+               Plan ahead) const {
+    Tile t{reinterpret_cast<const char*>(narrows(format) ? narrowed_ : query(0)),
+           4 * (narrows(format) ? head_stride_ : at_.queries.stride),
+           nullptr,
+           kStrip * column_bytes(kKeys),
+           lines_of(kKeys, s_.d_head),
+           nullptr,
+           out.stride,
+           false};
     const int first_strip = low / kStrip, strips = ceil_div(high, kStrip) - first_strip;
     const int begin = first_strip + strips * part / parts,
               end = first_strip + strips * (part + 1) / parts;
-    float* const out = t.c;
     for (int strip = begin, place = begin % ring; strip < end;
          ++strip, place = place + 1 < ring ? place + 1 : 0) {
       const int from = most(low, strip * kStrip);
       t.b = matrix + place * (t.lines * t.b_stride) + from % kStrip * column_bytes(kKeys);
-      t.c = out + (from - low);
-      sweep<kKeys>(t, queries_.count, {0, least(high, (strip + 1) * kStrip) - from}, ahead);
+      t.c = out.data + (from - low);
+      sweep<kKeys, rows_at_most>(t, queries_.count, {0, least(high, (strip + 1) * kStrip) - from},
+                                 ahead);
     }
   }
 
@@ -317,7 +346,7 @@ void mix_part(const Attention& at, Span features, const float* shared, float* sc
   in_format(at.shape->format, [&](auto tag) {
     Queries<decltype(tag)::value> lone(at, {0, 1}, scratch);
     lone.take_scores(shared);
-    lone.mix(features, {});
+    lone.mix(features, Ahead{});
   });
 }
 

@@ -6,8 +6,13 @@ namespace txl {
 
 void AttentionRound::run() const {
   const int threads = runner.threads, parts = ceil_div(2 * threads, units());
-  const bool even = units() >= 4 * threads || units() % threads == 0;
-  if (!one_memory && !even && rows >= 2 * kQueriesAtOnce * count) return by_queries(most(parts, 2));
+  auto even = [&](int tasks) { return tasks >= 4 * threads || tasks % threads == 0; };
+  if (!one_memory && rows == count && count > 1) {
+    const int blocks = ceil_div(count, kQueriesAtOnce);
+    if (even(blocks * runner.weights.heads)) return by_streams(blocks);
+  }
+  if (!one_memory && !even(units()) && rows >= 2 * kQueriesAtOnce * count)
+    return by_queries(most(parts, 2));
   if (!one_memory && rows == count && 2 * units() <= threads) return by_keys(threads / units());
   by_heads();
 }
@@ -29,19 +34,9 @@ Attention AttentionRound::describe(const Segment& segment, int head) const {
           w.remembered(seen),
           {projected.data + segment.first * projected.stride + head * s.d_head, projected.stride},
           {attended.data + segment.first * attended.stride + head * s.d_head, attended.stride},
+          w.d_attention(),
           0,
           0};
-}
-
-// These slots hold tokens that have left the memory, so nothing that is still read changes.
-void AttentionRound::remember(const Attention& at, int thread) const {
-  const int width = runner.weights.d_attention();
-  for (int i = 0; i < at.length; ++i) {
-    const float* key = at.queries.data + i * at.queries.stride + width;
-    const int slot = (at.start + i) % at.shape->ring;
-    runner.kernels->put_key(*at.shape, at.keys, slot, key, runner.scratch(thread));
-    runner.kernels->put_value(*at.shape, at.values, slot, key + width, runner.scratch(thread));
-  }
 }
 
 // Spare slots meet later products with a weight of 0, which wouldn't cancel an infinity.
@@ -56,15 +51,22 @@ void AttentionRound::forget(const Attention& at, int thread) const {
 
 void AttentionRound::remember_all() const {
   const bool shared = int64_t{rows} * runner.weights.d_attention() >= Runner::kRowWorkToShare;
-  runner.team.run(units(), shared, [&](int task, int thread) { remember(unit(task), thread); });
+  runner.team.run(units(), shared, [&](int task, int thread) {
+    runner.kernels->remember(unit(task), runner.scratch(thread));
+  });
+}
+
+bool AttentionRound::worth_sharing() const {
+  const Weights& w = runner.weights;
+  const int64_t span = w.remembered(segments[0].memory->seen()) + segments[0].length;
+  return 8 * span * rows * w.d_attention() >= Runner::kBytesToShare;
 }
 
 // Streams come within heads, so that a head's position table stays in the cache.
 void AttentionRound::by_heads() const {
   const Weights& w = runner.weights;
   const int run = one_memory ? count : 1, tasks = units() / run;
-  const int64_t span = w.remembered(segments[0].memory->seen()) + segments[0].length;
-  const bool shared = 8 * span * rows * w.d_attention() >= Runner::kBytesToShare;
+  const bool shared = worth_sharing();
   runner.team.run(tasks, shared, [&](int task, int thread) {
     const int own_end = shared ? runner.team.first_task(thread + 1, tasks) : tasks;
     const bool own = task < own_end && task >= runner.team.first_task(thread, tasks);
@@ -81,10 +83,21 @@ void AttentionRound::by_heads() const {
         const char* strip = runner.first_strip(w.layers[layer].attention.matrix, rows, thread);
         at.next_memory = distance(strip, at.keys.data);
       }
-      remember(at, thread);
+      runner.kernels->remember(at, runner.scratch(thread));
       runner.kernels->attend(at, {0, at.length}, runner.scratch(thread));
       if (one_memory) forget(at, thread);
     }
+  });
+}
+
+// One token for each stream. A task is one head of a block of streams.
+void AttentionRound::by_streams(int blocks) const {
+  runner.team.run(runner.weights.heads * blocks, worth_sharing(), [&](int task, int thread) {
+    const int head = task / blocks, block = task % blocks;
+    const int first = count * block / blocks, size = count * (block + 1) / blocks - first;
+    Attention lone[kQueriesAtOnce];
+    for (int i = 0; i < size; ++i) lone[i] = describe(segments[first + i], head);
+    runner.kernels->attend_each(lone, size, runner.scratch(thread));
   });
 }
 

@@ -26,9 +26,10 @@ struct AttentionRound {
 
  private:
   Attention describe(const Segment& segment, int head) const;
-  void remember(const Attention& at, int thread) const;
   void forget(const Attention& at, int thread) const;
+  bool worth_sharing() const;
   void by_heads() const;
+  void by_streams(int blocks) const;
   void by_queries(int parts) const;
   void by_keys(int parts) const;
   void remember_all() const;

@@ -1,5 +1,5 @@
 // Compiled once for each instruction set, which TXL_ISA names.
-#include "attention.h"
+#include "many_streams.h"
 #include "ring.h"
 
 #define TXL_QUOTED(name) #name
@@ -8,8 +8,21 @@
 namespace txl::isa {
 
 extern const Kernels TXL_ISA;
-const Kernels TXL_ISA = {
-    TXL_NAME(TXL_ISA), kMultipliesBfloat16, narrow, multiply,   normalize, gate_reset, gate_update,
-    put_key,           put_value,           attend, score_part, mix_part,  peak,       sum_exp};
+const Kernels TXL_ISA = {TXL_NAME(TXL_ISA),
+                         kMultipliesBfloat16,
+                         narrow,
+                         multiply,
+                         normalize,
+                         gate_reset,
+                         gate_update,
+                         put_key,
+                         put_value,
+                         remember,
+                         attend,
+                         attend_each,
+                         score_part,
+                         mix_part,
+                         peak,
+                         sum_exp};
 
 }  // namespace txl::isa

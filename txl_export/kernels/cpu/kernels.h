@@ -131,7 +131,7 @@ struct AttentionShape {
   bool bidirectional;
 };
 
-// Some queries of one head of one stream. The segment's own keys are in the ring already.
+// Some queries of one head of one stream. The segment is remembered before it attends.
 struct Attention {
   const AttentionShape* shape;
   Keys keys, positions;
@@ -142,6 +142,7 @@ struct Attention {
   int start, length;      // the segment's time, and its tokens
   int remembered;
   Rows queries, out;  // at the segment's first token and this head's first feature
+  int width;  // of all heads: a key lies this far after its query, and its value as far again
   // How far away the memory and the table that this thread reads next lie, or 0.
   ptrdiff_t next_memory, next_positions;
 };
@@ -165,8 +166,11 @@ struct Kernels {
   // `scratch` takes a head's floats, padded to 16, twice.
   void (*put_key)(const AttentionShape&, Keys, int column, const float* key, float* scratch);
   void (*put_value)(const AttentionShape&, Values, int slot, const float* value, float* scratch);
+  void (*remember)(const Attention&, float* scratch);  // puts the whole segment
   void (*attend)(const Attention&, Span queries, float* scratch);
-  // The same for a lone query, in two steps that many threads can share. Results don't change.
+  // Both, for one token of each of up to kQueriesAtOnce streams, in consecutive rows of one head.
+  void (*attend_each)(const Attention* lone, int count, float* scratch);
+  // `attend` for a lone query, in two steps that many threads can share. Results don't change.
   void (*score_part)(const Attention&, int part, int parts, float* shared, float* scratch);
   void (*mix_part)(const Attention&, Span features, const float* shared, float* scratch);
 
@@ -188,6 +192,9 @@ static constexpr size_t term_floats(const AttentionShape& s) {
 static constexpr size_t attention_scratch_floats(const AttentionShape& s) {
   return kQueriesAtOnce * (score_floats(s) + term_floats(s) + 2 * round_up(s.d_head, kStrip)) +
          3 * score_floats(s);
+}
+static constexpr size_t attend_each_scratch_floats(const AttentionShape& s) {
+  return attention_scratch_floats(s) + kQueriesAtOnce * term_floats(s);
 }
 
 }  // namespace txl

@@ -94,7 +94,7 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
              c,
              kStrip,
              line > 0};
-      sweep<format>(t, count, {columns.first % kStrip, columns.count}, {distance, i, tiles});
+      sweep<format>(t, count, {columns.first % kStrip, columns.count}, Ahead{distance, i, tiles});
       if (last) kFinishes[int(p.activation)](p, c, {rows.first + row, count}, columns);
       row += count;
     }

@@ -69,5 +69,15 @@ void put_value(const AttentionShape& s, Values values, int slot, const float* va
   }
 }
 
+// These slots hold tokens that have left the memory, so nothing that is still read changes.
+void remember(const Attention& at, float* scratch) {
+  for (int i = 0; i < at.length; ++i) {
+    const float* key = at.queries.data + i * at.queries.stride + at.width;
+    const int slot = (at.start + i) % at.shape->ring;
+    put_key(*at.shape, at.keys, slot, key, scratch);
+    put_value(*at.shape, at.values, slot, key + at.width, scratch);
+  }
+}
+
 }  // namespace
 }  // namespace txl

@@ -4,8 +4,7 @@
 // depend on its neighbours in a batch, or on the number of threads.
 #pragma once
 
-#include "kernels.h"
-#include "simd.h"
+#include "read_ahead.h"
 
 namespace txl {
 namespace {
@@ -32,11 +31,6 @@ struct Ahead {
 // A region that is used only once is prefetched just ahead of its own reading instead.
 constexpr int kStreamingDistance = 4096;
 
-// Into the L2 cache. Into L1, a one-token step takes a fifth longer on Zen 4.
-TXL_INLINE void prefetch_line(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
-
 // For the start of a streamed region, which nothing before it covers.
 TXL_INLINE void prefetch(const void* start, ptrdiff_t distance = 0,
                          int bytes = kStreamingDistance) {
@@ -56,6 +50,24 @@ struct Prefetcher {
     at += stride;
   }
 };
+
+TXL_INLINE Prefetcher prefetcher_for(const Tile& t, int pass, int passes, Ahead ahead) {
+  if (ahead.parts == 1) ahead.distance = kStreamingDistance;
+  const uintptr_t stride = ahead.distance ? ceil_div(int(t.b_stride), ahead.parts * passes) : 0;
+  return {uintptr_t(t.b) + ahead.distance + stride * t.lines * (ahead.part * passes + pass),
+          stride};
+}
+
+struct ListPrefetcher {
+  ReadAhead* list;
+  int stride;
+
+  TXL_INLINE void step() { list->step(stride); }
+};
+
+TXL_INLINE ListPrefetcher prefetcher_for(const Tile& t, int, int passes, ReadAhead* list) {
+  return {list, least(int(t.b_stride) / passes, ReadAhead::kMostStep)};
+}
 
 constexpr bool sums_integers(Format f) {
   return is_quantized(f) || f == Format::kScaledInt8 || f == Format::kByteKeys;
@@ -135,9 +147,9 @@ constexpr ptrdiff_t activation_bytes(int lines) {
   TXL_UNROLL         \
   for (int m = 0; m < M; ++m) TXL_UNROLL for (int n = 0; n < N; ++n)
 
-template <Format format, int M, int N>
+template <Format format, int M, int N, class P>
 TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t, const char*& a,
-                          const char*& b, int lines, Prefetcher& prefetcher) {
+                          const char*& b, int lines, P& prefetcher) {
   using D = Dot<format>;
   const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
   _Pragma("GCC unroll 1") for (int line = 0; line < lines; ++line, b += b_stride) {
@@ -156,8 +168,8 @@ TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t
 }
 
 // M rows by N vectors.
-template <Format format, int M, int N>
-__attribute__((noinline)) void tile(const Tile& t, int column, Prefetcher prefetcher) {
+template <Format format, int M, int N, class P>
+__attribute__((noinline)) void tile(const Tile& t, int column, P prefetcher) {
   const char *a = t.a, *b = t.b + column * column_bytes(format);
   float* const c = t.c + column;
   const ptrdiff_t stride = t.c_stride;
@@ -194,8 +206,8 @@ constexpr int tile_rows(Format f) {
   return needs_spares && kAccumulators < 24 ? 4 : 6;
 }
 
-template <Format format, int M, int N>
-TXL_INLINE void narrowest_tile(const Tile& t, int column, int count, Prefetcher prefetcher) {
+template <Format format, int M, int N, class P>
+TXL_INLINE void narrowest_tile(const Tile& t, int column, int count, P prefetcher) {
   if constexpr (N * W > kLane) {
     if (count < N * W)
       return narrowest_tile<format, M, N - kLane / W>(t, column, count, prefetcher);
@@ -203,21 +215,19 @@ TXL_INLINE void narrowest_tile(const Tile& t, int column, int count, Prefetcher 
   tile<format, M, N>(t, column, prefetcher);
 }
 
-// Up to `tile_rows` rows, by a multiple of 16 columns from `columns.first`.
-template <Format format, int M = tile_rows(format)>
-TXL_INLINE void sweep(const Tile& t, int rows, Span columns, Ahead ahead) {
+// Up to M rows, by a multiple of 16 columns from `columns.first`. `ahead` is an Ahead, or a
+// ReadAhead*, which moves on as fast as b is read.
+template <Format format, int M = tile_rows(format), class Plan>
+TXL_INLINE void sweep(const Tile& t, int rows, Span columns, Plan ahead) {
   if constexpr (M > 1) {
     if (rows < M) return sweep<format, M - 1>(t, rows, columns, ahead);
   }
   constexpr int fit = kAccumulators / M * W;
   constexpr int width = fit >= 64 ? 64 : fit >= 32 ? 32 : fit >= 16 ? 16 : 8;
   const int passes = ceil_div(columns.count, width);
-  if (ahead.parts == 1) ahead.distance = kStreamingDistance;
-  const uintptr_t stride = ahead.distance ? ceil_div(int(t.b_stride), ahead.parts * passes) : 0;
-  uintptr_t at = uintptr_t(t.b) + ahead.distance + stride * t.lines * ahead.part * passes;
-  for (int done = 0; done < columns.count; done += width, at += stride * t.lines) {
+  for (int pass = 0, done = 0; pass < passes; ++pass, done += width) {
     narrowest_tile<format, M, width / W>(t, columns.first + done, columns.count - done,
-                                         {at, stride});
+                                         prefetcher_for(t, pass, passes, ahead));
   }
 }
 
