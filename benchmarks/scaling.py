@@ -7,12 +7,13 @@ import tempfile
 from pathlib import Path
 
 import click
+import numpy as np
 
 from benchmarks.publishing import publish, write_option
 from txl_export import export_bundle, load, load_checkpoint
 from txl_export.bench.timing import recurrent_loop, time_steps
 
-MEM_LEN = 640
+MEM_LEN, RUNS = 640, 5
 FACTORS = (1, 2, 5, 10)
 
 
@@ -30,8 +31,10 @@ def main(write: bool) -> None:
         for length in (64, 1):
             loops = [recurrent_loop(backend, 1, length) for backend in backends]
             loops += [recurrent_loop(backends[0], batch, length) for batch in FACTORS[1:]]
-            first, *others = (timing.p50_ms for timing in time_steps(loops, steps=20))
-            cells = [f"{ms:.1f} ({ms / first:.1f}x)" for ms in others]
+            runs = np.array([[t.p50_ms for t in time_steps(loops, steps=20)] for _ in range(RUNS)])
+            first, *others = np.median(runs, axis=0)
+            ratios = np.median(runs[:, 1:] / runs[:, :1], axis=0)
+            cells = [f"{ms:.1f} ({ratio:.1f}x)" for ms, ratio in zip(others, ratios, strict=True)]
             for name, part in ("memory", cells[:3]), ("batch", cells[3:]):
                 rows.append([f"{name}, segment {length}", f"{first:.1f}", *part])
     publish("scaling", ["What grows", *(f"{n}x, ms" for n in FACTORS)], rows, write)
