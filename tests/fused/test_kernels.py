@@ -26,6 +26,8 @@ from txl_export import Model, load_checkpoint
 from txl_export.backends import open_backend
 from txl_export.backends.fused import FusedBackend
 
+WITH_BF16_PRODUCTS = ("avx512_bf16", "amx")  # these round their activations to bf16
+
 
 @pytest.mark.parametrize("memory", ROUNDING)
 @pytest.mark.parametrize("shape", SHAPES)
@@ -52,7 +54,7 @@ def test_each_precision_follows_the_graph_with_the_same_weights(shape, precision
         # Integer sums are exact, so in most rows no activation is rounded the other way.
         typical = np.median(np.abs(got - twin).max(axis=1)) / twin.std()
         assert relative_error(got, twin) < allowed / 2, name
-        assert typical < 1e-3 or (name, precision) == ("avx512_bf16", "bf16"), name
+        assert typical < 1e-3 or (precision == "bf16" and name in WITH_BF16_PRODUCTS), name
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int4"])

@@ -27,10 +27,12 @@ template <Format format>
 class Queries {
   static constexpr bool kScaled = format == Format::kScaledInt8;
   static constexpr Format kKeys = key_format(format);
+  // The matrix unit sums 32 bf16 products in a step, which must start alike in every block.
+  static constexpr int kKeyRun = has_matrix_unit(format) && !kScaled ? 2 * kLane : kLane;
   static constexpr int kNoRing = INT32_MAX / kStrip;
 
  public:
-  static constexpr int kMost = least(kQueriesAtOnce, tile_rows(format));
+  static constexpr int kMost = least(kMostQueries, sweep_rows(format));
 
   // `terms` keeps the position terms outside the scratch.
   Queries(const Attention& at, Span queries, float* scratch, float* terms = nullptr)
@@ -41,14 +43,14 @@ class Queries {
         term_stride_(term_floats(s_)),
         head_stride_(round_up(s_.d_head, kStrip)),
         scores_(scratch),
-        terms_((terms ? terms : scores_ + kQueriesAtOnce * score_stride_) + kLane),
-        mixed_(scores_ + kQueriesAtOnce * (score_stride_ + term_stride_)),
-        narrowed_(mixed_ + kQueriesAtOnce * head_stride_),
-        types_(narrowed_ + kQueriesAtOnce * head_stride_),
+        terms_((terms ? terms : scores_ + kMost * score_stride_) + kLane),
+        mixed_(scores_ + kMost * (score_stride_ + term_stride_)),
+        narrowed_(mixed_ + kMost * head_stride_),
+        types_(narrowed_ + kMost * head_stride_),
         key_scales_(types_ + score_stride_),
         value_scales_(key_scales_ + score_stride_) {
     const int earliest = at.start + queries.first, latest = earliest + queries.count - 1;
-    low_ = oldest(earliest) / kLane * kLane, high_ = round_up(newest(latest) + 1, kLane);
+    low_ = oldest(earliest) / kKeyRun * kKeyRun, high_ = round_up(newest(latest) + 1, kKeyRun);
     first_column_ = most(0, s_.clamp - (latest - oldest(latest))) / kLane * kLane;
     end_column_ = round_up(least(s_.distances, s_.clamp + newest(earliest) - earliest + 1), kLane);
     for (int i = 0; i < queries.count; ++i) rounded_[i] = narrow_query(i);
@@ -104,7 +106,7 @@ class Queries {
   void mix(Span features, Plan memory) {
     line_up_keys();
     // A pass at a time, so that one query's last steps overlap the next one's first.
-    float peaks[kQueriesAtOnce], factors[kQueriesAtOnce];
+    float peaks[kMost], factors[kMost];
     for (int i = 0; i < queries_.count; ++i) complete_terms(i);
     for (int i = 0; i < queries_.count; ++i) {
       peaks[i] = at_.type_key ? complete_scores<true>(i) : complete_scores<false>(i);
@@ -300,9 +302,9 @@ class Queries {
   const ptrdiff_t score_stride_, term_stride_, head_stride_;
   float *const scores_, *const terms_, *const mixed_, *const narrowed_;
   float *const types_, *const key_scales_, *const value_scales_;
-  int low_, high_;                        // the keys' times
-  int first_column_, end_column_;         // of the position table
-  Quantization rounded_[kQueriesAtOnce];  // of each query's products
+  int low_, high_;                 // the keys' times
+  int first_column_, end_column_;  // of the position table
+  Quantization rounded_[kMost];    // of each query's products
 };
 
 template <class Work>

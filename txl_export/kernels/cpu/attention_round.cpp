@@ -4,14 +4,16 @@
 
 namespace txl {
 
+constexpr int kQueriesToSplit = 12;  // two tiles' rows
+
 void AttentionRound::run() const {
   const int threads = runner.threads, parts = ceil_div(2 * threads, units());
   auto even = [&](int tasks) { return tasks >= 4 * threads || tasks % threads == 0; };
   if (!one_memory && rows == count && count > 1) {
-    const int blocks = ceil_div(count, kQueriesAtOnce);
+    const int blocks = ceil_div(count, kStreamsAtOnce);
     if (even(blocks * runner.weights.heads)) return by_streams(blocks);
   }
-  if (!one_memory && !even(units()) && rows >= 2 * kQueriesAtOnce * count)
+  if (!one_memory && !even(units()) && rows >= kQueriesToSplit * count)
     return by_queries(most(parts, 2));
   if (!one_memory && rows == count && 2 * units() <= threads) return by_keys(threads / units());
   by_heads();
@@ -95,7 +97,7 @@ void AttentionRound::by_streams(int blocks) const {
   runner.team.run(runner.weights.heads * blocks, worth_sharing(), [&](int task, int thread) {
     const int head = task / blocks, block = task % blocks;
     const int first = count * block / blocks, size = count * (block + 1) / blocks - first;
-    Attention lone[kQueriesAtOnce];
+    Attention lone[kStreamsAtOnce];
     for (int i = 0; i < size; ++i) lone[i] = describe(segments[first + i], head);
     runner.kernels->attend_each(lone, size, runner.scratch(thread));
   });

@@ -25,6 +25,7 @@ _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _INSTRUCTION_SETS: dict[str, dict[str, Sequence[str]]] = {
     "x86_64": {
+        "amx": (*_AVX512, "-mavx512vnni", "-mavx512bf16", "-DTXL_AMX"),
         "avx512_bf16": (*_AVX512, "-mavx512vnni", "-mavx512bf16"),
         "avx512_vnni": (*_AVX512, "-mavx512vnni"),
         "avx512": _AVX512,

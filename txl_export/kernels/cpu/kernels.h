@@ -29,7 +29,8 @@ constexpr int kStrip = 64;
 constexpr int kInt4Block = 64;
 constexpr int kLane = 16;  // every instruction set works on multiples of this many columns
 constexpr int kMostProductRows = 96;
-constexpr int kQueriesAtOnce = 6;
+constexpr int kMostQueries = 16;   // in one pass over a head's memory
+constexpr int kStreamsAtOnce = 6;  // in one pass over its position table
 
 // These are static because each instruction set must keep its own compiled copy.
 template <class T>
@@ -168,7 +169,7 @@ struct Kernels {
   void (*put_value)(const AttentionShape&, Values, int slot, const float* value, float* scratch);
   void (*remember)(const Attention&, float* scratch);  // puts the whole segment
   void (*attend)(const Attention&, Span queries, float* scratch);
-  // Both, for one token of each of up to kQueriesAtOnce streams, in consecutive rows of one head.
+  // Both, for one token of each of up to kStreamsAtOnce streams, in consecutive rows of one head.
   void (*attend_each)(const Attention* lone, int count, float* scratch);
   // `attend` for a lone query, in two steps that many threads can share. Results don't change.
   void (*score_part)(const Attention&, int part, int parts, float* shared, float* scratch);
@@ -190,11 +191,11 @@ static constexpr size_t term_floats(const AttentionShape& s) {
   return round_up(s.distances, kLane) + 3 * kLane;
 }
 static constexpr size_t attention_scratch_floats(const AttentionShape& s) {
-  return kQueriesAtOnce * (score_floats(s) + term_floats(s) + 2 * round_up(s.d_head, kStrip)) +
+  return kMostQueries * (score_floats(s) + term_floats(s) + 2 * round_up(s.d_head, kStrip)) +
          3 * score_floats(s);
 }
 static constexpr size_t attend_each_scratch_floats(const AttentionShape& s) {
-  return attention_scratch_floats(s) + kQueriesAtOnce * term_floats(s);
+  return attention_scratch_floats(s) + kStreamsAtOnce * term_floats(s);
 }
 
 }  // namespace txl

@@ -16,7 +16,7 @@ TXL_INLINE void prefetch_line(uintptr_t address) {
 class ReadAhead {
  public:
   // Each stream's keys and values: the newest, and the rest before and after the ring wraps.
-  static constexpr int kMostRegions = 6 * kQueriesAtOnce;
+  static constexpr int kMostRegions = 6 * kStreamsAtOnce;
   static constexpr int kMostStep = 4 * 64;
 
   void add(const char* start, size_t bytes) {

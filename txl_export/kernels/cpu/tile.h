@@ -217,10 +217,10 @@ TXL_INLINE void narrowest_tile(const Tile& t, int column, int count, P prefetche
 
 // Up to M rows, by a multiple of 16 columns from `columns.first`. `ahead` is an Ahead, or a
 // ReadAhead*, which moves on as fast as b is read.
-template <Format format, int M = tile_rows(format), class Plan>
-TXL_INLINE void sweep(const Tile& t, int rows, Span columns, Plan ahead) {
+template <Format format, int M, class Plan>
+TXL_INLINE void sweep_on_vectors(const Tile& t, int rows, Span columns, Plan ahead) {
   if constexpr (M > 1) {
-    if (rows < M) return sweep<format, M - 1>(t, rows, columns, ahead);
+    if (rows < M) return sweep_on_vectors<format, M - 1>(t, rows, columns, ahead);
   }
   constexpr int fit = kAccumulators / M * W;
   constexpr int width = fit >= 64 ? 64 : fit >= 32 ? 32 : fit >= 16 ? 16 : 8;

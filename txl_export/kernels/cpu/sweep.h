@@ -1,0 +1,39 @@
+// A few rows times some columns, on the matrix unit or the vector registers.
+#pragma once
+
+#include "tile.h"
+#ifdef TXL_AMX
+#include "amx_formats.h"
+#endif
+
+namespace txl {
+namespace {
+
+constexpr bool has_matrix_unit([[maybe_unused]] Format f) {
+#ifdef TXL_AMX
+  return narrows(f);
+#else
+  return false;
+#endif
+}
+
+// The most rows in one sweep.
+constexpr int sweep_rows(Format f) {
+  return !has_matrix_unit(f) ? tile_rows(f) : f == Format::kScaledInt8 ? 16 : 32;
+}
+
+// Up to M rows. The two units sum floats in different orders, so bf16 always takes the same one.
+template <Format format, int M = sweep_rows(format), class Plan>
+TXL_INLINE void sweep(const Tile& t, int rows, Span columns, Plan ahead) {
+  constexpr int kOnVectors = least(M, tile_rows(format));
+#ifdef TXL_AMX
+  if constexpr (format == Format::kBfloat16) return sweep_on_amx<format>(t, rows, columns, ahead);
+  if constexpr (M > kOnVectors) {
+    if (rows > kOnVectors) return sweep_on_amx<format>(t, rows, columns, ahead);
+  }
+#endif
+  sweep_on_vectors<format, kOnVectors>(t, rows, columns, ahead);
+}
+
+}  // namespace
+}  // namespace txl
