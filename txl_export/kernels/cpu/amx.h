@@ -93,11 +93,20 @@ constexpr int amx_passes(int rows, int columns) {
   return ceil_div(columns, rows > kAmxRows ? 2 * kLane : 4 * kLane);
 }
 
+// Reshaping the registers takes as long as a dozen products, so equal steps are worth finding.
+TXL_INLINE int lines_in_step(unsigned lines) {
+  if (lines <= kAmxLines) return lines;
+  TXL_UNROLL for (unsigned step = kAmxLines; step >= 7; --step) {
+    if (lines % step == 0) return step;
+  }
+  return kAmxLines;
+}
+
 // Up to 32 rows. Integer sums stay integers. The prefetcher steps for each line of each pass.
 template <Format format, class P>
 TXL_INLINE void amx_product(Tile t, int rows, Span columns, P& prefetcher) {
   for (int left = t.lines; left; left -= t.lines, t.accumulate = true) {
-    const int lines = least(left, kAmxLines), end = columns.first + columns.count;
+    const int lines = lines_in_step(left), end = columns.first + columns.count;
     t.lines = left / lines * lines;
     shape_registers(rows, lines);
     for (int c = columns.first; c<end; c += rows> kAmxRows ? 2 * kLane : 4 * kLane) {

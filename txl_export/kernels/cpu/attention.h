@@ -324,7 +324,8 @@ void attend(const Attention& at, Span queries, float* scratch) {
   }
   in_format(s.format, [&](auto tag) {
     using Block = Queries<decltype(tag)::value>;
-    const int blocks = ceil_div(queries.count, Block::kMost);
+    const int at_once = least(Block::kMost, sweep_rows(decltype(tag)::value, queries.count));
+    const int blocks = ceil_div(queries.count, at_once);
     for (int i = 0, done = 0; i < blocks; ++i) {
       const int count = ceil_div(queries.count - done, blocks - i);
       const Ahead memory{at.next_memory, i, blocks}, table{at.next_positions, i, blocks};

@@ -50,8 +50,12 @@ const Kernels* supported(int index) {
   const bool bf16 = vnni && all(newest, 1 << 5);
   const bool amx = bf16 && all(saved, 3 << 17) && all(matrix, 1 << 22 | 3 << 24);
   if (amx && may_use_amx()) found[count++] = &isa::amx;
-  if (bf16) found[count++] = &isa::avx512_bf16;
+  // Since Sapphire Rapids, Intel's vector registers multiply bf16 more slowly than fp32.
+  __get_cpuid(0, &a, &b, &c, &d);
+  const bool slow_bf16 = b == signature_INTEL_ebx && all(newest, 1 << 4);
+  if (bf16 && !slow_bf16) found[count++] = &isa::avx512_bf16;
   if (vnni) found[count++] = &isa::avx512_vnni;
+  if (bf16 && slow_bf16) found[count++] = &isa::avx512_bf16;
   if (avx512) found[count++] = &isa::avx512;
   if (avx2 && all(newest, 1 << 4)) found[count++] = &isa::avx2_vnni;
   if (avx2) found[count++] = &isa::avx2;

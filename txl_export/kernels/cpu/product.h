@@ -75,7 +75,7 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
   alignas(64) float sums[kMostProductRows * kStrip];
 
   const int lines = lines_of(format, p.matrix->rows),
-            tiles = ceil_div(rows.count, sweep_rows(format));
+            tiles = ceil_div(rows.count, sweep_rows(format, rows.count));
   const char* strip = p.matrix->data + columns.first / kStrip * lines * kLine;
   const char* a = narrows(format) ? p.in.narrowed : reinterpret_cast<char*>(p.in.floats.data);
   const ptrdiff_t a_stride = narrows(format) ? p.in.narrowed_stride : 4 * p.in.floats.stride;

@@ -17,9 +17,10 @@ constexpr bool has_matrix_unit([[maybe_unused]] Format f) {
 #endif
 }
 
-// The most rows in one sweep.
-constexpr int sweep_rows(Format f) {
-  return !has_matrix_unit(f) ? tile_rows(f) : f == Format::kScaledInt8 ? 16 : 32;
+// The most rows in one sweep, out of `all`. On integers, two vector tiles beat the matrix unit.
+constexpr int sweep_rows(Format f, int all = INT32_MAX) {
+  if (!has_matrix_unit(f) || (sums_integers(f) && all <= 2 * tile_rows(f))) return tile_rows(f);
+  return f == Format::kScaledInt8 ? 16 : 32;
 }
 
 // Up to M rows. The two units sum floats in different orders, so bf16 always takes the same one.
