@@ -106,6 +106,43 @@ TXL_INLINE void amx_halves(const Tile& t, int rows, Span columns, P prefetcher) 
              [&](int m, int n) { return (I)((U)sums.at(m, n) + ((U)sums.at(rows + m, n) << 8)); });
 }
 
+// For one row, the vector registers are quicker. This sums in the order that Intel specifies for
+// the unit: a step's even products, its odd ones, those two, and then the total. The unit
+// also drops subnormals, which shows only in a sum below 1e-30.
+template <int N, class P>
+TXL_INLINE void bfloat16_row(const Tile& t, int column, P& prefetcher) {
+  const char *a = t.a, *b = t.b + 4 * column;
+  F sums[N];
+  TXL_UNROLL for (int n = 0; n < N; ++n) sums[n] =
+      t.accumulate ? load<F>(t.c + column + n * W) : F{};
+  const int step = lines_in_step(t.lines);
+  for (int left = t.lines; left > 0; left -= step) {
+    F even[N] = {}, odd[N] = {};
+    _Pragma("GCC unroll 1") for (int k = least(left, step); k; --k, a += 4, b += t.b_stride) {
+      prefetcher.step();
+      const U x = (U)splat(load<int32_t>(a));
+      TXL_UNROLL for (int n = 0; n < N; ++n) {
+        const U pairs = load<U>(b + 4 * n * W);
+        even[n] = fma((F)(x << 16), (F)(pairs << 16), even[n]);
+        odd[n] = fma((F)(x & 0xffff0000), (F)(pairs & 0xffff0000), odd[n]);
+      }
+    }
+    TXL_UNROLL for (int n = 0; n < N; ++n) sums[n] += even[n] + odd[n];
+  }
+  TXL_UNROLL for (int n = 0; n < N; ++n) store(t.c + column + n * W, sums[n]);
+}
+
+template <class P>
+TXL_INLINE void amx_bfloat16(const Tile& t, int rows, Span columns, P prefetcher) {
+  if (rows > 1) return amx_product<Format::kBfloat16>(t, rows, columns, prefetcher);
+  for (int c = columns.first, end = c + columns.count; c < end; c += kStrip) {
+    each_of_four([&](auto index) __attribute__((always_inline)) {
+      constexpr int N = decltype(index)::value + 1;
+      if (least(end - c, kStrip) == N * W) bfloat16_row<N>(t, c, prefetcher);
+    });
+  }
+}
+
 // A region that several passes read can't be prefetched just ahead of its reading.
 TXL_INLINE Prefetcher amx_prefetcher(const Tile& t, int passes, Ahead ahead) {
   return prefetcher_for(t, 0, 1, {ahead.distance, ahead.part * passes, ahead.parts * passes});
@@ -118,8 +155,7 @@ template <Format format, class Plan>
 __attribute__((noinline)) void sweep_on_amx(const Tile& t, int rows, Span columns, Plan ahead) {
   const int passes = amx_passes(rows, columns.count);
   if constexpr (format == Format::kBfloat16) {
-    auto prefetcher = amx_prefetcher(t, passes, ahead);
-    amx_product<format>(t, rows, columns, prefetcher);
+    amx_bfloat16(t, rows, columns, amx_prefetcher(t, passes, ahead));
   } else if constexpr (format == Format::kInt4) {
     amx_nibbles(t, rows, columns, amx_prefetcher(t, 1, ahead));
   } else if constexpr (format == Format::kScaledInt8) {
