@@ -16,6 +16,7 @@ from tests.fused.running import (
     tame_checkpoint,
     unchecked_bundle,
 )
+from txl_export.backends import open_backend
 from txl_export.backends.fused import FusedBackend
 
 pytestmark = pytest.mark.skipif("amx" not in INSTRUCTION_SETS, reason="this CPU has no AMX")
@@ -66,3 +67,15 @@ def test_torch_may_use_the_unit_between_steps():
         states += step_rows(pool, [slot], [piece])
         assert (square @ square == 200).all()
     np.testing.assert_array_equal(np.concatenate(states), fused_states(bundle, pieces, 1, "bf16"))
+
+
+@pytest.mark.parametrize("length", [2, 20, 64])
+def test_onnx_runtime_finds_the_registers_as_it_left_them(length):
+    """It doesn't notice a change of their rows alone, and then crashes or gives wrong sums."""
+    checkpoint = tame_checkpoint(d_model=64, d_head=64, d_inner=128)
+    integers, halves = (unchecked_bundle(checkpoint, p, 64) for p in ("int8", "bf16"))
+    theirs = open_backend(integers, "onnxruntime", threads=1).pool
+    pieces = pieces_for(integers.contract, [64])
+    before = step_rows(theirs, [theirs.take()], pieces)
+    fused_states(halves, pieces_for(halves.contract, [length]), 1, "bf16", "amx")
+    np.testing.assert_array_equal(step_rows(theirs, [theirs.take()], pieces), before)

@@ -11,17 +11,28 @@ namespace {
 
 constexpr int kAmxRows = 16, kAmxLines = 16;
 
+TXL_INLINE __m512i current_shapes() {
+  __m512i found;
+  __asm__ volatile("sttilecfg %0" : "=m"(found));
+  return found;
+}
+
+TXL_INLINE void set_shapes(__m512i wanted) {
+  if (_mm512_cmpneq_epi64_mask(current_shapes(), wanted))
+    __asm__ volatile("ldtilecfg %0" ::"m"(wanted));
+}
+
+void save_shapes(RegisterShapes& shapes) { store(&shapes, current_shapes()); }
+void restore_shapes(const RegisterShapes& shapes) { set_shapes(load<__m512i>(&shapes)); }
+
 // Registers 0 to 3 hold sums, 4 and 5 rows of a, and 6 and 7 lines of b. They get the exact shape
-// of the work, so nothing past an operand is touched. Another library may have reshaped them.
+// of the work, so nothing past an operand is touched.
 TXL_INLINE void shape_registers(int rows, int lines) {
   const uint64_t top = least(rows, kAmxRows), rest = rows > kAmxRows ? rows - kAmxRows : top;
   const uint64_t k = lines, whole = 0x0040'0040'0040'0040;
   const uint64_t widths = 4 * k * 0x1'0001 | whole << 32;
   const uint64_t heights = top * 0x01'0000'0101 | rest * 0x0100'0101'0000 | k * 0x0101 << 48;
-  const __m512i wanted = _mm512_set_epi64(0, heights, 0, 0, widths, whole, 0, 1);
-  __m512i found;
-  __asm__ volatile("sttilecfg %0" : "=m"(found));
-  if (_mm512_cmpneq_epi64_mask(found, wanted)) __asm__ volatile("ldtilecfg %0" ::"m"(wanted));
+  set_shapes(_mm512_set_epi64(0, heights, 0, 0, widths, whole, 0, 1));
 }
 
 template <int r>

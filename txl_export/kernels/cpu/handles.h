@@ -28,20 +28,25 @@ struct txl_stream {
 
 namespace txl {
 
-// Holds a model's lock. `status` says whether its threads are running.
+// Holds a model's lock, and the caller's register shapes. `status` says whether its threads run.
 class Turn {
  public:
   explicit Turn(txl_model* model) : model_(model) {
     pthread_mutex_lock(&model->mutex);
     status = model->runner.team.start(model->runner.threads);
+    model->runner.kernels->save_shapes(shapes_);
   }
   Turn(const Turn&) = delete;
-  ~Turn() { pthread_mutex_unlock(&model_->mutex); }
+  ~Turn() {
+    model_->runner.kernels->restore_shapes(shapes_);
+    pthread_mutex_unlock(&model_->mutex);
+  }
 
   txl_status status;
 
  private:
   txl_model* model_;
+  RegisterShapes shapes_;
 };
 
 inline txl_status given(bool all_there) {

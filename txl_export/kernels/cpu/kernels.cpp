@@ -23,6 +23,8 @@ const Kernels TXL_ISA = {TXL_NAME(TXL_ISA),
                          score_part,
                          mix_part,
                          peak,
-                         sum_exp};
+                         sum_exp,
+                         save_shapes,
+                         restore_shapes};
 
 }  // namespace txl::isa

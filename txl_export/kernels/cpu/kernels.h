@@ -148,6 +148,11 @@ struct Attention {
   ptrdiff_t next_memory, next_positions;
 };
 
+// The shapes of one thread's matrix registers, as Intel's instructions store them.
+struct RegisterShapes {
+  char bytes[64];
+};
+
 struct Kernels {
   const char* name;
   bool multiplies_bfloat16;
@@ -179,6 +184,10 @@ struct Kernels {
   float (*peak)(const float* values, int count);
   // The sum of exp((value - peak) * sharpness). The terms go to `out` unless it is null.
   float (*sum_exp)(const float* values, int count, float peak, float sharpness, float* out);
+
+  // Other libraries expect a thread's matrix registers to keep the shapes that they gave them.
+  void (*save_shapes)(RegisterShapes&);
+  void (*restore_shapes)(const RegisterShapes&);
 };
 
 static constexpr size_t key_strip_bytes(const AttentionShape& s) {

@@ -9,13 +9,13 @@
 namespace txl {
 namespace {
 
-constexpr bool has_matrix_unit([[maybe_unused]] Format f) {
 #ifdef TXL_AMX
-  return narrows(f);
+constexpr bool has_matrix_unit(Format f) { return narrows(f); }
 #else
-  return false;
+constexpr bool has_matrix_unit(Format) { return false; }
+void save_shapes(RegisterShapes&) {}
+void restore_shapes(const RegisterShapes&) {}
 #endif
-}
 
 // The most rows in one sweep, out of `all`. On integers, two vector tiles beat the matrix unit.
 constexpr int sweep_rows(Format f, int all = INT32_MAX) {
