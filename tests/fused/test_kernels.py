@@ -68,6 +68,20 @@ def test_the_number_of_threads_changes_no_bit(shape, precision):
         )
 
 
+@pytest.mark.parametrize("shape", ["paper", "odd", "deep-products"])
+def test_fp16_that_is_widened_once_for_a_segment_changes_no_bit(shape):
+    # With `same_length`, a token sees the same states however its text is cut.
+    checkpoint = tame_checkpoint(
+        **SHAPES[shape] | {"same_length": True, "clamp_len": -1, "mem_len": 130}
+    )
+    bundle = unchecked_bundle(checkpoint, "fp16", 70)
+    segments = pieces_for(bundle.contract, [32, 70, 33, 64, 70, 40])
+    tokens = [(token, None) for ids, _ in segments for token in ids[:, None]]
+    for name in INSTRUCTION_SETS:
+        whole, single = (fused_states(bundle, p, 1, "fp16", name) for p in (segments, tokens))
+        np.testing.assert_array_equal(whole, single, err_msg=name)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_a_batch_of_several_passes_changes_no_bit(precision):
     bundle = shaped("odd", precision)[0]

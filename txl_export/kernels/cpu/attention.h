@@ -315,7 +315,7 @@ TXL_INLINE void in_format(Format format, Work work) {
   if (format == Format::kScaledInt8) work(Tag<Format::kScaledInt8>{});
 }
 
-void attend(const Attention& at, Span queries, float* scratch) {
+void attend_in_place(const Attention& at, Span queries, float* scratch) {
   const AttentionShape& s = *at.shape;
   if (at.next_memory && at.keys.scales) prefetch(at.keys.scales, at.next_memory, 8 * s.ring);
   if (at.next_positions) {

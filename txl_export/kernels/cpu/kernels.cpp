@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, which TXL_ISA names.
 #include "many_streams.h"
 #include "ring.h"
+#include "widened.h"
 
 #define TXL_QUOTED(name) #name
 #define TXL_NAME(name) TXL_QUOTED(name)

@@ -64,15 +64,24 @@ void finish(const Product& p, const float* sums, Span rows, Span columns) {
   }
 }
 
-template <Format format>
+// From this many rows, widening fp16 once costs less than widening it in every tile.
+constexpr int kRowsToWiden = 32;
+
+void widen(const char* halves, size_t count, float* out) {
+  for (size_t i = 0; i < count; i += W) store(out + i, from_float16(halves + 2 * i));
+}
+
+// The strip is in the `stored` format. If that isn't the tiles', a chunk at a time is widened.
+template <Format format, Format stored = format>
 void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
   static constexpr decltype(&finish<Activation::kNone>) kFinishes[] = {
       finish<Activation::kNone>, finish<Activation::kRelu>, finish<Activation::kGelu>,
       finish<Activation::kGeluTanh>, finish<Activation::kTanh>};
   // A chunk of the strip, and the next one, stay in the L2 cache while the rows pass over it.
-  constexpr int kChunk = format == Format::kInt4 ? 9 * 64 : 512;
-  constexpr ptrdiff_t kLine = kStrip * column_bytes(format);
-  alignas(64) float sums[kMostProductRows * kStrip];
+  constexpr bool kWidens = stored != format;
+  constexpr int kChunk = kWidens ? 128 : format == Format::kInt4 ? 9 * 64 : 512;
+  constexpr ptrdiff_t kLine = kStrip * column_bytes(stored);
+  alignas(64) float sums[kMostProductRows * kStrip], widened[kWidens ? kChunk * kStrip : 1];
 
   const int lines = lines_of(format, p.matrix->rows),
             tiles = ceil_div(rows.count, sweep_rows(format, rows.count));
@@ -82,14 +91,19 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
   for (int line = 0; line < lines; line += kChunk) {
     const bool last = line + kChunk >= lines;
     const char* b = strip + line * kLine;
-    const ptrdiff_t distance = !last ? kChunk * kLine : next ? next - b : 0;
+    const char* const after = last ? next : b + kChunk * kLine;
+    if constexpr (kWidens) {
+      widen(b, least(kChunk, lines - line) * kStrip, widened);
+      b = reinterpret_cast<char*>(widened);
+    }
+    const ptrdiff_t distance = after ? intptr_t(after) - intptr_t(b) : 0;
     for (int i = 0, row = 0; i < tiles; ++i) {
       const int count = ceil_div(rows.count - row, tiles - i);
       float* c = sums + (lines > kChunk ? row * kStrip : 0);
       Tile t{a + (rows.first + row) * a_stride + activation_bytes<format>(line),
              a_stride,
              b,
-             kLine,
+             kStrip * column_bytes(format),
              least(kChunk, lines - line),
              c,
              kStrip,
@@ -105,6 +119,9 @@ void multiply(const Product& p, Span rows, Span columns, const char* next) {
   static constexpr decltype(&multiply) kByFormat[] = {
       multiply_as<Format::kFloat32>, multiply_as<Format::kFloat16>, multiply_as<Format::kBfloat16>,
       multiply_as<Format::kInt8>, multiply_as<Format::kInt4>};
+  if (p.matrix->format == Format::kFloat16 && rows.count >= kRowsToWiden) {
+    return multiply_as<Format::kFloat32, Format::kFloat16>(p, rows, columns, next);
+  }
   kByFormat[int(p.matrix->format)](p, rows, columns, next);
 }
 

@@ -42,7 +42,8 @@ txl_status Runner::open(const char* bundle, const txl_options& options) {
   if (options.memory_precision)
     TXL_TRY(parse_precision(options.memory_precision, weights.shape.format));
   scratch_floats_ =
-      most<size_t>(attend_each_scratch_floats(weights.shape), kMostProductRows * kLogitsAtOnce);
+      most<size_t>(attend_each_scratch_floats(weights.shape) + widened_floats(weights.shape),
+                   kMostProductRows * kLogitsAtOnce);
   TXL_TRY(scratch_.reserve(threads * scratch_floats_));
   TXL_TRY(team.start(threads));
   return convert_positions();
