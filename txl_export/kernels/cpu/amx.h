@@ -58,13 +58,9 @@ TXL_INLINE void dot_registers() {
 #undef TXL_DOT
 }
 
-template <int i>
-struct Index {
-  static constexpr int value = i;
-};
 template <class Work>
 TXL_INLINE void each_of_four(Work work) {
-  work(Index<0>{}), work(Index<1>{}), work(Index<2>{}), work(Index<3>{});
+  work(Tag<0>{}), work(Tag<1>{}), work(Tag<2>{}), work(Tag<3>{});
 }
 
 // M by `count` registers of sums, in steps of `lines` lines: two by two, or one by four.
@@ -100,9 +96,8 @@ TXL_INLINE void amx_tile(const Tile& t, int column, int count, int lines, P& pre
   });
 }
 
-constexpr int amx_passes(int rows, int columns) {
-  return ceil_div(columns, rows > kAmxRows ? 2 * kLane : 4 * kLane);
-}
+// The columns in one pass.
+constexpr int amx_width(int rows) { return rows > kAmxRows ? 2 * kLane : 4 * kLane; }
 
 // Reshaping the registers takes as long as a dozen products, so equal steps are worth finding.
 TXL_INLINE int lines_in_step(unsigned lines) {
@@ -120,7 +115,7 @@ TXL_INLINE void amx_product(Tile t, int rows, Span columns, P& prefetcher) {
     const int lines = lines_in_step(left), end = columns.first + columns.count;
     t.lines = left / lines * lines;
     shape_registers(rows, lines);
-    for (int c = columns.first; c<end; c += rows> kAmxRows ? 2 * kLane : 4 * kLane) {
+    for (int c = columns.first; c < end; c += amx_width(rows)) {
       rows > kAmxRows ? amx_tile<format, 2>(t, c, (end - c) / kLane, lines, prefetcher)
                       : amx_tile<format, 1>(t, c, (end - c) / kLane, lines, prefetcher);
     }

@@ -153,7 +153,7 @@ TXL_INLINE ListPrefetcher amx_prefetcher(const Tile& t, int passes, ReadAhead* l
 
 template <Format format, class Plan>
 __attribute__((noinline)) void sweep_on_amx(const Tile& t, int rows, Span columns, Plan ahead) {
-  const int passes = amx_passes(rows, columns.count);
+  const int passes = ceil_div(columns.count, amx_width(rows));
   if constexpr (format == Format::kBfloat16) {
     amx_bfloat16(t, rows, columns, amx_prefetcher(t, passes, ahead));
   } else if constexpr (format == Format::kInt4) {

@@ -18,9 +18,9 @@ enum class Format : uint32_t {
   kByteKeys,    // its keys and positions: depth 4, stored plus 128, times 8-bit queries
 };
 
-template <Format format>
+template <auto constant>
 struct Tag {
-  static constexpr Format value = format;
+  static constexpr auto value = constant;
 };
 
 enum class Activation : uint32_t { kNone, kRelu, kGelu, kGeluTanh, kTanh };

@@ -77,8 +77,9 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
   static constexpr decltype(&finish<Activation::kNone>) kFinishes[] = {
       finish<Activation::kNone>, finish<Activation::kRelu>, finish<Activation::kGelu>,
       finish<Activation::kGeluTanh>, finish<Activation::kTanh>};
-  // A chunk of the strip, and the next one, stay in the L2 cache while the rows pass over it.
   constexpr bool kWidens = stored != format;
+  // A chunk of the strip, and the next one, stay in the L2 cache while the rows pass over it.
+  // A widened one is shorter, because it lies on the stack.
   constexpr int kChunk = kWidens ? 128 : format == Format::kInt4 ? 9 * 64 : 512;
   constexpr ptrdiff_t kLine = kStrip * column_bytes(stored);
   alignas(64) float sums[kMostProductRows * kStrip], widened[kWidens ? kChunk * kStrip : 1];

@@ -23,7 +23,7 @@ constexpr int sweep_rows(Format f, int all = INT32_MAX) {
   return f == Format::kScaledInt8 ? 16 : 32;
 }
 
-// Up to M rows. The two units sum floats in different orders, so bf16 always takes the same one.
+// Up to M rows. The vector tile sums bf16 in another order than the matrix unit, so it gets none.
 template <Format format, int M = sweep_rows(format), class Plan>
 TXL_INLINE void sweep(const Tile& t, int rows, Span columns, Plan ahead) {
   constexpr int kOnVectors = least(M, tile_rows(format));
