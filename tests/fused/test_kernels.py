@@ -25,6 +25,7 @@ from tests.upstream import NAMES, expected, lengths_of, needs_upstream
 from txl_export import Model, load_checkpoint
 from txl_export.backends import open_backend
 from txl_export.backends.fused import FusedBackend
+from txl_export.reference.quantization import INT4_BLOCK, to_int4
 
 WITH_BF16_PRODUCTS = ("avx512_bf16", "amx")  # these round their activations to bf16
 
@@ -80,6 +81,24 @@ def test_fp16_that_is_widened_once_for_a_segment_changes_no_bit(shape):
     for name in INSTRUCTION_SETS:
         whole, single = (fused_states(bundle, p, 1, "fp16", name) for p in (segments, tokens))
         np.testing.assert_array_equal(whole, single, err_msg=name)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_the_largest_weights_and_activations_overflow_no_sum(precision):
+    checkpoint = tame_checkpoint(n_layers=1, d_inner=256)
+    weights, prefix = checkpoint.weights, "layers.0.feed_forward."
+    weights[prefix + "expand.weight"].zero_()
+    weights[prefix + "expand.bias"].fill_(1)
+    contract = weights[prefix + "contract.weight"]
+    contract[0::2], contract[1::2] = -1, 1
+    if precision == "int4":
+        contract[0::2, ::INT4_BLOCK] = -35 / 32  # so that clipping wins, and -8 is used
+        assert set(to_int4(contract.T)[0].tolist()) == {0x78}
+    bundle = unchecked_bundle(checkpoint, precision)
+    pieces = long_stream(bundle.contract)
+    twin = fused_states(bundle, pieces, 1, "fp32", "portable")
+    for name in INSTRUCTION_SETS:
+        assert relative_error(fused_states(bundle, pieces, 1, "fp32", name), twin) < 1e-4, name
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])

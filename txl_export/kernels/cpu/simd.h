@@ -171,6 +171,16 @@ constexpr bool kDotsInPlace = true;
 constexpr bool kDotsInPlace = false;  // a dot needs spare registers
 #endif
 
+// Without VNNI a dot has two halves, and small products can be summed in 16 bits between them.
+#if TXL_AVX2 && !defined(__AVXVNNI__)
+#define TXL_SHORT_SUMS 1
+using Shorts = int16_t __attribute__((vector_size(4 * W)));
+TXL_INLINE Shorts pair_products(I a, I b) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+TXL_INLINE I pair_sums(Shorts x) { return (I)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+#endif
+
 // Adds four byte products to each lane. Weights lie within 64, so 16-bit pairs never saturate.
 TXL_INLINE I dot_int8(I sums, I a, I b) {
 #if TXL_AVX512 && defined(__AVX512VNNI__)
@@ -181,8 +191,7 @@ TXL_INLINE I dot_int8(I sums, I a, I b) {
 #elif TXL_AVX2 && defined(__AVXVNNI__)
   return (I)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 #elif TXL_AVX2
-  __m256i pairs = _mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-  return (I)_mm256_add_epi32((__m256i)sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return (I)((U)sums + (U)pair_sums(pair_products(a, b)));
 #elif TXL_NEON && defined(__ARM_FEATURE_DOTPROD)
   return vdotq_s32(sums, (int8x16_t)a, (int8x16_t)b);
 #elif TXL_NEON
@@ -243,7 +252,15 @@ TXL_INLINE I dot_int16(I sums, I a, I b) {
 
 // A byte's two signed weights, each times kNibbleScale. Where nothing can saturate, a nibble in
 // a byte's top half is a signed number as it lies.
-#if (TXL_AVX512 && !defined(__AVX512VNNI__)) || (TXL_AVX2 && !defined(__AVXVNNI__)) || TXL_NEON
+#if TXL_SHORT_SUMS
+constexpr float kNibbleScale = 1;
+TXL_INLINE I low_nibbles(I x) {  // x86 can't shift bytes, so it looks them up
+  const __m128i values = _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
+  return (I)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(values), (__m256i)(x & 0x0f0f0f0f));
+}
+TXL_INLINE I high_nibbles(I x) { return low_nibbles(x >> 4); }
+#else
+#if (TXL_AVX512 && !defined(__AVX512VNNI__)) || TXL_NEON
 constexpr float kNibbleScale = 1;
 TXL_INLINE I high_nibbles(I x) { return (I)((Bytes)x >> 4); }
 #else
@@ -251,6 +268,7 @@ constexpr float kNibbleScale = 16;
 TXL_INLINE I high_nibbles(I x) { return (I)((U)x & 0xf0f0f0f0); }
 #endif
 TXL_INLINE I low_nibbles(I x) { return high_nibbles((I)((U)x << 4)); }
+#endif
 
 }  // namespace
 }  // namespace txl

@@ -4,6 +4,7 @@
 // depend on its neighbours in a batch, or on the number of threads.
 #pragma once
 
+#include "dots.h"
 #include "read_ahead.h"
 
 namespace txl {
@@ -37,6 +38,10 @@ TXL_INLINE void prefetch(const void* start, ptrdiff_t distance = 0,
   for (int i = 0; i < bytes; i += 64) prefetch_line(uintptr_t(start) + distance + i);
 }
 
+// On 256-bit vectors a line is so little work that looping and prefetching show. There, lines go
+// in runs.
+constexpr int kRun = 4;
+
 // An address, not a pointer: it may lie outside any object.
 struct Prefetcher {
   uintptr_t at, stride;
@@ -49,6 +54,9 @@ struct Prefetcher {
     }
     at += stride;
   }
+
+  TXL_INLINE bool once_covers_a_run() const { return kRun * stride <= 64; }
+  TXL_INLINE void step_once_for_a_run() { prefetch_line(at), at += kRun * stride; }
 };
 
 TXL_INLINE Prefetcher prefetcher_for(const Tile& t, int pass, int passes, Ahead ahead) {
@@ -69,103 +77,72 @@ TXL_INLINE ListPrefetcher prefetcher_for(const Tile& t, int, int passes, ReadAhe
   return {list, least(int(t.b_stride) / passes, ReadAhead::kMostStep)};
 }
 
-constexpr bool sums_integers(Format f) {
-  return is_quantized(f) || f == Format::kScaledInt8 || f == Format::kByteKeys;
-}
-
-// Whether products with this format read activations that were narrowed first.
-constexpr bool narrows(Format f) {
-  return sums_integers(f) || (f == Format::kBfloat16 && kMultipliesBfloat16);
-}
-
-// A line of b is `kSteps` rounds of: weights for each vector, an activation for each row, dots.
-template <Format format>
-struct Dot {
-  using Sum = F;
-  static constexpr int kSteps = depth_of(format);
-  static TXL_INLINE F weights(const char* b, int step) {
-    if constexpr (format == Format::kFloat16) return from_float16(b);
-    if constexpr (format == Format::kBfloat16) {
-      return (F)(step ? load<U>(b) & 0xffff0000 : load<U>(b) << 16);
-    }
-    return load<F>(b);
-  }
-  static TXL_INLINE F activation(const char* a) { return splat(load<float>(a)); }
-  static TXL_INLINE F add(F sum, F a, F b) { return fma(a, b, sum); }
-};
-
-struct PackedDot {
-  static constexpr int kSteps = 1;
-  static TXL_INLINE I weights(const char* b, int) { return load<I>(b); }
-  static TXL_INLINE I activation(const char* a) { return splat(load<int32_t>(a)); }
-};
-
-#if TXL_AVX512 && defined(__AVX512BF16__)
-template <>
-struct Dot<Format::kBfloat16> : PackedDot {
-  using Sum = F;
-  static TXL_INLINE F add(F sum, I a, I b) { return dot_bfloat16(sum, a, b); }
-};
-#endif
-
-template <>
-struct Dot<Format::kInt8> : PackedDot {
-  using Sum = I;
-  static TXL_INLINE I add(I sum, I a, I b) { return dot_int8(sum, a, b); }
-};
-
-template <>
-struct Dot<Format::kScaledInt8> : PackedDot {
-  using Sum = I;
-  static TXL_INLINE I weights(const char* b, int) { return byte_pairs(b); }
-  static TXL_INLINE I add(I sum, I a, I b) { return dot_int16(sum, a, b); }
-};
-
-template <>
-struct Dot<Format::kByteKeys> : PackedDot {
-  using Sum = I;
-  static TXL_INLINE I weights(const char* b, int) { return byte_keys(load<I>(b)); }
-  static TXL_INLINE I add(I sum, I a, I b) { return dot_keys(sum, a, b); }
-};
-
-template <>
-struct Dot<Format::kInt4> : Dot<Format::kInt8> {
-  static constexpr int kSteps = 2;
-  static TXL_INLINE I weights(const char* b, int step) {
-    return step ? high_nibbles(load<I>(b)) : low_nibbles(load<I>(b));
-  }
-};
-
-// The bytes of a row of `a` that go with this many lines.
-template <Format format>
-constexpr ptrdiff_t activation_bytes(int lines) {
-  return format == Format::kInt4 ? lines / 9 * kInt4Block
-                                 : ptrdiff_t{4} * Dot<format>::kSteps * lines;
-}
-
 #define TXL_EACH_SUM \
   TXL_UNROLL         \
   for (int m = 0; m < M; ++m) TXL_UNROLL for (int n = 0; n < N; ++n)
 
-template <Format format, int M, int N, class P>
-TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t, const char*& a,
-                          const char*& b, int lines, P& prefetcher) {
-  using D = Dot<format>;
-  const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
-  _Pragma("GCC unroll 1") for (int line = 0; line < lines; ++line, b += b_stride) {
-    prefetcher.step();
-    TXL_UNROLL for (int step = 0; step < D::kSteps; ++step, a += 4) {
-      decltype(D::weights(b, 0)) weights[N];
-      TXL_UNROLL for (int n = 0; n < N; ++n) {
-        weights[n] = D::weights(b + n * W * column_bytes(format), step);
-      }
-      TXL_UNROLL for (int m = 0; m < M; ++m) {
-        auto x = D::activation(a + m * a_stride);
-        TXL_UNROLL for (int n = 0; n < N; ++n) sums[m][n] = D::add(sums[m][n], x, weights[n]);
-      }
+template <Format format, class D = Dot<format>, int M, int N>
+TXL_INLINE void add_line(typename D::Sum (&sums)[M][N], const char*& a, ptrdiff_t a_stride,
+                         const char* b) {
+  TXL_UNROLL for (int step = 0; step < D::kSteps; ++step, a += 4) {
+    decltype(D::weights(b, 0)) weights[N];
+    TXL_UNROLL for (int n = 0; n < N; ++n) {
+      weights[n] = D::weights(b + n * W * column_bytes(format), step);
+    }
+    TXL_UNROLL for (int m = 0; m < M; ++m) {
+      auto x = D::activation(a + m * a_stride);
+      TXL_UNROLL for (int n = 0; n < N; ++n) sums[m][n] = D::add(sums[m][n], x, weights[n]);
     }
   }
 }
+
+template <Format format, int M, int N, class P>
+TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t, const char*& a,
+                          const char*& b, int lines, P& prefetcher) {
+  const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
+  if constexpr (W == 8 && M >= 4 && __is_same(P, Prefetcher) && format != Format::kInt4) {
+    if (prefetcher.once_covers_a_run()) {
+      _Pragma("GCC unroll 1") for (; lines >= kRun; lines -= kRun) {
+        prefetcher.step_once_for_a_run();
+        TXL_UNROLL for (int i = 0; i < kRun; ++i, b += b_stride) {
+          add_line<format>(sums, a, a_stride, b);
+        }
+      }
+    }
+  }
+  _Pragma("GCC unroll 1") for (int line = 0; line < lines; ++line, b += b_stride) {
+    prefetcher.step();
+    add_line<format>(sums, a, a_stride, b);
+  }
+}
+
+// The eight lines of int4 weights that share their scales.
+#if TXL_SHORT_SUMS
+template <int M, int N>
+TXL_INLINE void add_block(I (&sums)[M][N], const Tile& t, const char*& a, const char*& b,
+                          Prefetcher& prefetcher) {
+  static_assert(kRun * ShortDot::kSteps * 2 * 255 * 8 <= 32768, "a run's sum fits 16 bits");
+  const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
+  TXL_UNROLL for (int line = 0; line < 8; line += kRun) {
+    if (M >= 3 && prefetcher.once_covers_a_run()) {
+      prefetcher.step_once_for_a_run();
+    } else {
+      for (int i = 0; i < kRun; ++i) prefetcher.step();
+    }
+    Shorts shorts[M][N] = {};
+    TXL_UNROLL for (int i = 0; i < kRun; ++i, b += b_stride) {
+      add_line<Format::kInt4, ShortDot>(shorts, a, a_stride, b);
+    }
+    TXL_EACH_SUM sums[m][n] += pair_sums(shorts[m][n]);
+  }
+}
+#else
+template <int M, int N>
+TXL_INLINE void add_block(I (&sums)[M][N], const Tile& t, const char*& a, const char*& b,
+                          Prefetcher& prefetcher) {
+  add_lines<Format::kInt4>(sums, t, a, b, 8, prefetcher);
+}
+#endif
 
 // M rows by N vectors.
 template <Format format, int M, int N, class P>
@@ -180,7 +157,11 @@ __attribute__((noinline)) void tile(const Tile& t, int column, P prefetcher) {
     bool accumulate = t.accumulate;
     for (int line = 0; line < t.lines; line += blocks ? 9 : t.lines, accumulate = true) {
       TXL_EACH_SUM sums[m][n] = I{};
-      add_lines<format>(sums, t, a, b, blocks ? 8 : t.lines, prefetcher);
+      if constexpr (blocks) {
+        add_block(sums, t, a, b, prefetcher);
+      } else {
+        add_lines<format>(sums, t, a, b, t.lines, prefetcher);
+      }
       TXL_EACH_SUM {
         float* at = c + m * stride + n * W;
         F scale = blocks ? load<F>(b + n * W * 4) : splat(1.0f), sum = to_float(sums[m][n]);
