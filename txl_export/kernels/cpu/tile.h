@@ -40,7 +40,7 @@ TXL_INLINE void prefetch(const void* start, ptrdiff_t distance = 0,
 
 // On 256-bit vectors a line is so little work that looping and prefetching show. There, lines go
 // in runs.
-constexpr int kRun = 4;
+constexpr int kRunLines = 4;
 
 // An address, not a pointer: it may lie outside any object.
 struct Prefetcher {
@@ -55,8 +55,8 @@ struct Prefetcher {
     at += stride;
   }
 
-  TXL_INLINE bool once_covers_a_run() const { return kRun * stride <= 64; }
-  TXL_INLINE void step_once_for_a_run() { prefetch_line(at), at += kRun * stride; }
+  TXL_INLINE bool once_covers_a_run() const { return kRunLines * stride <= 64; }
+  TXL_INLINE void step_once_for_a_run() { prefetch_line(at), at += kRunLines * stride; }
 };
 
 TXL_INLINE Prefetcher prefetcher_for(const Tile& t, int pass, int passes, Ahead ahead) {
@@ -102,9 +102,9 @@ TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t
   const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
   if constexpr (W == 8 && M >= 4 && __is_same(P, Prefetcher) && format != Format::kInt4) {
     if (prefetcher.once_covers_a_run()) {
-      _Pragma("GCC unroll 1") for (; lines >= kRun; lines -= kRun) {
+      _Pragma("GCC unroll 1") for (; lines >= kRunLines; lines -= kRunLines) {
         prefetcher.step_once_for_a_run();
-        TXL_UNROLL for (int i = 0; i < kRun; ++i, b += b_stride) {
+        TXL_UNROLL for (int i = 0; i < kRunLines; ++i, b += b_stride) {
           add_line<format>(sums, a, a_stride, b);
         }
       }
@@ -117,32 +117,28 @@ TXL_INLINE void add_lines(typename Dot<format>::Sum (&sums)[M][N], const Tile& t
 }
 
 // The eight lines of int4 weights that share their scales.
-#if TXL_SHORT_SUMS
 template <int M, int N>
 TXL_INLINE void add_block(I (&sums)[M][N], const Tile& t, const char*& a, const char*& b,
                           Prefetcher& prefetcher) {
-  static_assert(kRun * ShortDot::kSteps * 2 * 255 * 8 <= 32768, "a run's sum fits 16 bits");
+#if TXL_SHORT_SUMS
+  static_assert(kRunLines * ShortDot::kSteps * 2 * 255 * 8 <= 32768, "a run's sum fits 16 bits");
   const ptrdiff_t a_stride = t.a_stride, b_stride = t.b_stride;
-  TXL_UNROLL for (int line = 0; line < 8; line += kRun) {
+  TXL_UNROLL for (int line = 0; line < 8; line += kRunLines) {
     if (M >= 3 && prefetcher.once_covers_a_run()) {
       prefetcher.step_once_for_a_run();
     } else {
-      for (int i = 0; i < kRun; ++i) prefetcher.step();
+      for (int i = 0; i < kRunLines; ++i) prefetcher.step();
     }
     Shorts shorts[M][N] = {};
-    TXL_UNROLL for (int i = 0; i < kRun; ++i, b += b_stride) {
+    TXL_UNROLL for (int i = 0; i < kRunLines; ++i, b += b_stride) {
       add_line<Format::kInt4, ShortDot>(shorts, a, a_stride, b);
     }
     TXL_EACH_SUM sums[m][n] += pair_sums(shorts[m][n]);
   }
-}
 #else
-template <int M, int N>
-TXL_INLINE void add_block(I (&sums)[M][N], const Tile& t, const char*& a, const char*& b,
-                          Prefetcher& prefetcher) {
   add_lines<Format::kInt4>(sums, t, a, b, 8, prefetcher);
-}
 #endif
+}
 
 // M rows by N vectors.
 template <Format format, int M, int N, class P>
