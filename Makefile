@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/$(PIP) -c requirements/pins.txt
 JAVASCRIPT := examples/javascript
-KERNELS := $(wildcard txl_export/kernels/cpu/*.h txl_export/kernels/cpu/*.cpp)
+KERNELS := $(wildcard txl_export/backends/cpu/txl.h txl_export/backends/cpu/kernels/*)
 NATIVE = $(shell find txl_export examples tests -name node_modules -prune -o \( -name '*.h' -o -name '*.c' -o -name '*.cc' -o -name '*.cpp' \) -print)
 export ORT_DISABLE_TELEMETRY := 1
 
@@ -50,7 +50,7 @@ benchmarks: $(VENV)/.test .venv-transformers/.installed
 gpu-check:
 	$(PYTHON) -m venv $(if $(wildcard /etc/nv_tegra_release),--system-site-packages) .venv-gpu
 	.venv-gpu/bin/$(PIP) numpy
-	.venv-gpu/bin/$(PIP) -e ".[$$(.venv-gpu/bin/python -m txl_export.machine.builders)]" pytest hypothesis psutil
+	.venv-gpu/bin/$(PIP) -e ".[$$(.venv-gpu/bin/python -m txl_export.tensorrt.builders)]" pytest hypothesis psutil
 	.venv-gpu/bin/python -m benchmarks.gpu_check
 
 server: $(if $(TXL_SERVER_VENV),,.venv-server/.installed)

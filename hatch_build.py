@@ -13,7 +13,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class CompileLibrary(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        compiler = runpy.run_path(str(Path(self.root, "txl_export/kernels/cpu/compiler.py")))
+        compiler = runpy.run_path(str(Path(self.root, "txl_export/backends/cpu/compiler.py")))
         in_tree, self._scratch = compiler["LIBRARY"], tempfile.TemporaryDirectory()
         # A wheel never takes the tree's own copy, which may be old, or another machine's.
         library = in_tree if version == "editable" else Path(self._scratch.name, in_tree.name)

@@ -14,8 +14,8 @@ from benchmarks.publishing import publish, write_option
 from benchmarks.workers import Peer, start_peer
 from examples.agent.recall import CUES
 from txl_export import Agent, export_bundle, load
-from txl_export.backends import default_threads
-from txl_export.bench.timing import time_steps
+from txl_export.machine.cores import default_threads
+from txl_export.tasks.timing import time_steps
 
 MODEL = {"use_attention": True}  # RLlib's default sizes
 ENVIRONMENTS = (1, 16, 64)

@@ -11,9 +11,9 @@ import torch
 from benchmarks.publishing import publish, write_option
 from benchmarks.vanilla import VanillaTransformer
 from txl_export import export_bundle, load, load_checkpoint
-from txl_export.backends import default_threads
 from txl_export.backends.eager import EagerBackend
-from txl_export.bench.timing import recurrent_loop, time_steps
+from txl_export.machine.cores import default_threads
+from txl_export.tasks.timing import recurrent_loop, time_steps
 
 PAPER = {800: 363, 1800: 773, 2800: 1409, 3800: 1874}  # on a GPU
 SEGMENT_LEN = 128

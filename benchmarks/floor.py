@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from txl_export.backends import Backend
 from txl_export.backends.ort.session import CPU, runtime
-from txl_export.bench.timing import Step, Timing
+from txl_export.tasks.timing import Step, Timing
 
 Probe = Callable[[], object]
 

@@ -16,14 +16,14 @@ import torch
 
 from benchmarks.kernel_resources import preset
 from txl_export.backends import Distribution
+from txl_export.backends.cuda.backend import FusedCudaBackend
 from txl_export.backends.draws import Rule, Uniforms
-from txl_export.backends.fused_cuda import FusedCudaBackend
 from txl_export.bundle import Contract, files
 from txl_export.bundle.contract import Precision
-from txl_export.config import ModelConfig
 from txl_export.export import folding
-from txl_export.reference import TransformerXL
-from txl_export.reference.model import initialise
+from txl_export.model import ModelConfig
+from txl_export.model.reference import TransformerXL
+from txl_export.model.reference.model import initialise
 
 WORKLOAD = "wt103-base"
 BATCHES = (1, 32)

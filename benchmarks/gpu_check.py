@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from txl_export.machine.doctor import Diagnosis, diagnose
 from txl_export.optional import installed
+from txl_export.workflows.doctor import Diagnosis, diagnose
 
 ROOT = Path(__file__).parents[1]
 WORKLOAD = "wt103-base"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from txl_export.bundle import Contract
-from txl_export.config import ModelConfig
-from txl_export.kernels.geometry import Geometry
+from txl_export.bundle.operator import Geometry
+from txl_export.model import ModelConfig
 
 Operands = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ import sys
 import torch
 
 from benchmarks.kernel_cases import assert_matches_formula, random_case
-from txl_export.kernels.cuda.jit import relative_attention
+from txl_export.backends.cuda.kernels.jit import relative_attention
 
 PRECISIONS = ("fp32", "fp16", "bf16")
 SEEDS = range(15)  # seed s has head size s % 5, so with precision s % 3 these cover every pair

@@ -13,10 +13,10 @@ from pathlib import Path
 import triton
 
 from benchmarks.kernel_cases import geometry_of
-from txl_export.config import ModelConfig
-from txl_export.kernels.cuda.binary import Kernel
-from txl_export.kernels.cuda.compiler import compile_kernel
-from txl_export.kernels.cuda.schedule import Variant
+from txl_export.backends.cuda.kernels.binary import Kernel
+from txl_export.backends.cuda.kernels.compiler import compile_kernel
+from txl_export.backends.cuda.kernels.schedule import Variant
+from txl_export.model import ModelConfig
 from txl_export.resources import PRESETS
 from txl_export.storage.jsonfile import read_json
 

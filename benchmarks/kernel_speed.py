@@ -20,9 +20,9 @@ from benchmarks.kernel_cases import (
     random_operands,
 )
 from benchmarks.kernel_resources import preset
-from txl_export.kernels.cuda.jit import relative_attention
-from txl_export.kernels.geometry import Geometry
-from txl_export.reference.attention import relative_shift
+from txl_export.backends.cuda.kernels.jit import relative_attention
+from txl_export.bundle.operator import Geometry
+from txl_export.model.reference.attention import relative_shift
 
 WORKLOADS = ("wt103-base", "wt103-large")
 BATCHES = (1, 32)

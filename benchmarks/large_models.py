@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.processes import run_command
 from benchmarks.publishing import publish, write_option
-from txl_export.bench.timing import zipf_ids
+from txl_export.tasks.timing import zipf_ids
 
 TOKENS = 2048
 

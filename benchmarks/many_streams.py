@@ -20,8 +20,8 @@ import psutil
 from benchmarks.floor import BYTES, Floor, Probes
 from benchmarks.publishing import publish, write_option
 from txl_export import Model, Stream, export_bundle, load
-from txl_export.backends import default_threads
-from txl_export.bench.timing import Step, recurrent_loop, time_steps
+from txl_export.machine.cores import default_threads
+from txl_export.tasks.timing import Step, recurrent_loop, time_steps
 
 BATCH, IDLE, LARGE_BATCH, RUNS = 8, 40, 32, 3
 COLUMNS = [("fused", "fp32"), ("fused", "int8"), ("onnxruntime", "fp32")]

@@ -7,10 +7,10 @@ import numpy as np
 import openvino
 
 from txl_export import Bundle, Distribution, Sampler
-from txl_export.bench.timing import Step, Task, zipf_ids
 from txl_export.bundle import files
 from txl_export.bundle.contract import LENGTHS, NEW, SEEN
 from txl_export.bundle.memory import Floats, Ints
+from txl_export.tasks.timing import Step, Task, zipf_ids
 
 
 class OpenVino:

@@ -19,12 +19,13 @@ from benchmarks.openvino_peer import OpenVino
 from benchmarks.publishing import publish, write_option
 from benchmarks.workers import Peer, start_peer
 from txl_export import Bundle, Model, export_bundle, load, load_checkpoint
-from txl_export.backends import Backend, default_threads
+from txl_export.backends import Backend
 from txl_export.backends.eager import EagerBackend
-from txl_export.bench.timing import Step, Task, recurrent_loop, time_steps, zipf_ids
 from txl_export.bundle.contract import Precision
 from txl_export.checkpoints import preset_config
-from txl_export.config import ModelConfig
+from txl_export.machine.cores import default_threads
+from txl_export.model import ModelConfig
+from txl_export.tasks.timing import Step, Task, recurrent_loop, time_steps, zipf_ids
 
 PEER, COMPILED = "transformers 4.37.2", "torch.compile"
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.processes import run_command
 from benchmarks.publishing import publish, write_option
 from txl_export import load
-from txl_export.bench.timing import zipf_ids
+from txl_export.tasks.timing import zipf_ids
 
 CANDIDATES, TOKENS, ROUNDS = 50, 10, 7
 HEADERS = (

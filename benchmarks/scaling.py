@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.publishing import publish, write_option
 from txl_export import export_bundle, load, load_checkpoint
-from txl_export.bench.timing import recurrent_loop, time_steps
+from txl_export.tasks.timing import recurrent_loop, time_steps
 
 MEM_LEN, RUNS = 640, 5
 FACTORS = (1, 2, 5, 10)

@@ -18,7 +18,7 @@ from benchmarks.publishing import publish
 from examples.local_server import serve
 from examples.triton_client import RemoteStream
 from txl_export import Bundle, export_bundle, package_repository
-from txl_export.bench.timing import zipf_ids
+from txl_export.tasks.timing import zipf_ids
 
 STREAMS = (1, 8, 64)
 HEADERS = ("Request", "Streams", "Tokens/s", "p50, ms", "p99, ms", "Requests")

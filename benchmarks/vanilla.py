@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from txl_export.config import ModelConfig
-from txl_export.reference.adaptive import AdaptiveEmbedding, AdaptiveSoftmax
-from txl_export.reference.attention import inverse_frequencies, sinusoids
-from txl_export.reference.model import FeedForward, initialise
+from txl_export.model import ModelConfig
+from txl_export.model.reference.adaptive import AdaptiveEmbedding, AdaptiveSoftmax
+from txl_export.model.reference.attention import inverse_frequencies, sinusoids
+from txl_export.model.reference.model import FeedForward, initialise
 
 
 class VanillaLayer(nn.Module):

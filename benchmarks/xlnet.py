@@ -16,8 +16,8 @@ import onnxruntime
 from benchmarks.publishing import publish, write_option
 from benchmarks.workers import Peer, start_peer
 from txl_export import Predictor, export_bundle, load
-from txl_export.backends import default_threads
-from txl_export.bench.timing import time_steps
+from txl_export.machine.cores import default_threads
+from txl_export.tasks.timing import time_steps
 
 SIZES = {
     "base": {"vocab_size": 32000, "d_model": 768, "n_layer": 12, "n_head": 12, "d_inner": 3072},

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from txl_export.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
-from txl_export.config import ModelConfig
-from txl_export.reference import TransformerXL
+from txl_export.model import ModelConfig
+from txl_export.model.reference import TransformerXL
 from txl_export.text import ByteTokenizer
 
 HELD_OUT = 100_000

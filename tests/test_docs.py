@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from tests.bundles import demo_bundle
-from tests.outputs.oracles import copy_the_docs_models
+from tests.tasks.oracles import copy_the_docs_models
 from txl_export.cli import cli
-from txl_export.engine import builder_installed
+from txl_export.tensorrt.target import builder_installed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -3,8 +3,8 @@
 import torch
 
 from txl_export.checkpoints.checkpoint import Checkpoint
-from txl_export.config import ModelConfig
-from txl_export.reference import TransformerXL
+from txl_export.model import ModelConfig
+from txl_export.model.reference import TransformerXL
 
 # A model of each kind that the options exist for, as changes for `tiny_checkpoint`.
 FORK = {"activation": "gelu_tanh", "pre_norm": True, "final_norm": True, "attention_bias": True}

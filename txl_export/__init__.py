@@ -15,79 +15,42 @@ A TxlError is an InputError, a CheckError, or an UnavailableError for what the m
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from txl_export.errors import CheckError, InputError, TxlError, UnavailableError
 from txl_export.version import VERSION
-
-if TYPE_CHECKING:
-    from txl_export.backends import Backend, Distribution, Prediction, State
-    from txl_export.bench import BenchReport, plot_bench, run_benchmark
-    from txl_export.bundle import Bundle, Memory
-    from txl_export.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
-    from txl_export.config import ModelConfig
-    from txl_export.engine import BuildProfile, BuildResult, build_engine
-    from txl_export.export import ExportResult, export_bundle
-    from txl_export.inspection import inspect_path
-    from txl_export.machine.doctor import diagnose
-    from txl_export.machine.plugin_library import compile_plugin_library
-    from txl_export.outputs import Agent, Decision, Predictor, Result
-    from txl_export.parity import ParityReport, check_parity, plot_parity
-    from txl_export.reference import TransformerXL
-    from txl_export.serving.http import ServerLimits, serve
-    from txl_export.serving.repository import package_repository
-    from txl_export.streams import (
-        Completion,
-        Controls,
-        Model,
-        Sampler,
-        Score,
-        Stream,
-        Suggestion,
-        Token,
-        load,
-    )
 
 __version__ = VERSION
 
+# Type checkers read __init__.pyi instead. No library does this for us, because the package also
+# runs as a bare copy: inside a Triton server, and on a GPU machine with only torch.
 _MODULES = {
-    "backends": ("Backend", "Distribution", "Prediction", "State"),
-    "bench": ("BenchReport", "plot_bench", "run_benchmark"),
-    "bundle": ("Bundle", "Memory"),
-    "checkpoints": ("Checkpoint", "load_checkpoint", "save_checkpoint"),
-    "config": ("ModelConfig",),
-    "machine.doctor": ("diagnose",),
-    "machine.plugin_library": ("compile_plugin_library",),
-    "engine": ("BuildProfile", "BuildResult", "build_engine"),
-    "export": ("ExportResult", "export_bundle"),
-    "inspection": ("inspect_path",),
-    "outputs": ("Agent", "Decision", "Predictor", "Result"),
-    "parity": ("ParityReport", "check_parity", "plot_parity"),
-    "reference": ("TransformerXL",),
-    "serving.repository": ("package_repository",),
-    "serving.http": ("ServerLimits", "serve"),
-    "streams": (
-        "Completion", "Controls", "Model", "Sampler", "Score", "Stream", "Suggestion", "Token", "load",
-    ),
-}  # fmt: skip
-
-__all__ = [
-    "Agent", "Backend", "BenchReport", "BuildProfile", "BuildResult", "Bundle", "CheckError",
-    "Checkpoint", "Completion", "Controls", "Decision", "Distribution", "ExportResult",
-    "InputError", "Memory", "Model", "ModelConfig", "ParityReport", "Prediction", "Predictor",
-    "Result", "Sampler", "Score", "ServerLimits", "State", "Stream", "Suggestion", "Token",
-    "TransformerXL", "TxlError", "UnavailableError", "build_engine", "check_parity",
-    "compile_plugin_library", "diagnose", "export_bundle", "inspect_path", "load",
-    "load_checkpoint", "package_repository", "plot_bench", "plot_parity", "run_benchmark",
-    "save_checkpoint", "serve",
-]  # fmt: skip
+    "backends": "Backend Distribution Prediction",
+    "bench": "BenchReport plot_bench run_benchmark",
+    "bundle": "Bundle Memory",
+    "checkpoints": "Checkpoint load_checkpoint save_checkpoint",
+    "errors": "CheckError InputError TxlError UnavailableError",
+    "model": "ModelConfig",
+    "model.reference": "TransformerXL",
+    "parity": "ParityReport check_parity plot_parity",
+    "serving.http": "ServerLimits serve",
+    "serving.repository": "package_repository",
+    "streams": "Completion Controls Model Sampler Score Stream Suggestion Token load",
+    "tasks": "Agent Decision Predictor Result",
+    "tensorrt.plugin_library": "compile_plugin_library",
+    "tensorrt.profiles": "BuildProfile",
+    "workflows.build": "BuildResult build_engine",
+    "workflows.doctor": "diagnose",
+    "workflows.export": "ExportResult export_bundle",
+    "workflows.inspect": "inspect_path",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
@@ -37,6 +38,11 @@ def check_range(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} is {value!r:.40}; give a whole number from {low:,} to {high:,}")
     return int(value)
+
+
+def check_choice(name: str, value: object, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise InputError(f"{name} is {value!r:.40}; give one of {', '.join(allowed)}")
 
 
 def check_fits(what: str, n_bytes: int, remedy: str) -> None:

@@ -9,4 +9,4 @@ _ROOT = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 PRESETS = _ROOT / "models" / "presets.json"
 DEMO_CHECKPOINT = _ROOT / "models" / "demo"
 PROFILES = _ROOT / "engines"
-PLUGIN_SOURCE = _PACKAGE / "plugin" / "cpp"
+PLUGIN_SOURCE = _PACKAGE / "tensorrt" / "cpp"

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bundles import tiny_bundle
 from tests.fused.running import (
     LONGEST,
     pieces_for,
@@ -18,13 +17,11 @@ from tests.fused.running import (
     tame_checkpoint,
     unchecked_bundle,
 )
-from txl_export import Backend, InputError, Model, State, limits, load
-from txl_export.backends import open_backend
+from txl_export import InputError, Model, limits, load
 from txl_export.backends import pool as pool_module
 from txl_export.backends.eager import EagerBackend
 from txl_export.backends.ort import bank
-from txl_export.backends.prediction import DensePrediction
-from txl_export.bundle.memory import from_rings, to_rings
+from txl_export.streams.registry import open_backend
 
 NAMES = ["fused", "onnxruntime", "eager"]
 
@@ -174,47 +171,3 @@ def test_a_saved_state_moves_between_backends(names, precision, tmp_path):
     np.testing.assert_allclose(
         moved, stream.score(range(40)), atol=1e-4 if precision == "fp32" else 0.1
     )
-
-
-class OwnBackend(Backend):
-    """As the first release's docs told people to write one: `load`, and a `State`."""
-
-    name, device = "own", "CPU"
-
-    def __init__(self, bundle):
-        import onnxruntime
-
-        self.contract = bundle.contract
-        self.session = onnxruntime.InferenceSession(
-            bundle.path("model.onnx"), providers=["CPUExecutionProvider"]
-        )
-
-    def load(self, memories):
-        return OwnState(self, memories)
-
-
-class OwnState(State):
-    def __init__(self, backend, memories):
-        super().__init__(backend.contract, memories)
-        self.session = backend.session
-        self.rings = to_rings(self.contract, memories, self.contract.capacity)
-
-    def _step(self, segment, lengths, targets):
-        feed = {"tokens": segment, "lengths": lengths[:, None], "seen": self.seen[:, None]}
-        feed |= dict(zip(self.contract.memory_names, self.rings, strict=True))
-        log_probs, _, *self.rings = self.session.run(None, feed)
-        return DensePrediction(log_probs, lengths, targets)
-
-    def memory(self, row):
-        return from_rings(self.contract, self.rings, row, int(self.seen[row]))
-
-
-def test_a_backend_with_only_states_still_serves_streams():
-    bundle = tiny_bundle()[0]
-    results = []
-    for model in Model(bundle, OwnBackend(bundle)), load(bundle):
-        a, b = model.stream(), model.stream()
-        losses = model.step([a, b], [range(20), [3]], "nll")
-        losses += model.step([b, a.fork()], [range(9), [4, 5]], "nll")
-        results.append(np.concatenate([*losses, a.score([7, 8]), model.score(range(30)).per_token]))
-    np.testing.assert_allclose(*results, atol=1e-4)

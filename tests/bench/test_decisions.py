@@ -8,7 +8,7 @@ import pytest
 from txl_export import BenchReport, plot_bench
 from txl_export.bench.budget import best_within
 from txl_export.bench.row import BenchRow, Earlier
-from txl_export.bench.timing import Timing
+from txl_export.tasks.timing import Timing
 
 
 def timing(ms, spread=0.0):

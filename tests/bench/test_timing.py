@@ -10,9 +10,9 @@ from tests.bundles import tiny_bundle
 from txl_export import load
 from txl_export.backends.eager import EagerBackend
 from txl_export.backends.pool import Pool
-from txl_export.bench import timing
 from txl_export.bundle import Contract
 from txl_export.checkpoints import preset_config
+from txl_export.tasks import timing
 
 
 def test_loops_take_turns_and_warm_up_is_left_out(monkeypatch):

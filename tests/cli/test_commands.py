@@ -8,8 +8,8 @@ import click
 import pytest
 
 from tests.cli.running import ENVIRONMENT, in_new_process, refusal, run, word_checkpoint
-from txl_export.backends.registry import BACKENDS
 from txl_export.cli import COMMANDS, cli, options
+from txl_export.streams.registry import BACKENDS
 from txl_export.version import VERSION
 
 

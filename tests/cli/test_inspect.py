@@ -10,7 +10,7 @@ from tests.checkpoints.writers import HUGGING_FACE, write_hugging_face
 from tests.cli.running import copy_of_bundle, document, refusal, run, word_checkpoint
 from tests.tiny import tiny_checkpoint
 from txl_export.bundle.contract import TensorSpec
-from txl_export.bundle.engine import Engine, EngineManifest, Shapes
+from txl_export.tensorrt.manifest import Engine, EngineManifest, Shapes
 
 
 def test_a_bundle_lists_what_its_graph_really_takes_and_gives(bundle):

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from txl_export.kernels.cpu import compiler
-from txl_export.kernels.cpu.binding import library_path
+from txl_export.backends.cpu import compiler
+from txl_export.backends.cpu.binding import library_path
 
 PROMISES = Path(__file__).with_name("interface.c")
-HEADER = (compiler.SOURCES / "txl.h").read_text()
+HEADER = compiler.HEADER.read_text()
 FUNCTIONS = re.findall(r"^FUNCTION\([^,]+, (\w+)", PROMISES.read_text(), re.MULTILINE)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.tiny import reference_nll
 from txl_export import Bundle, check_parity, export_bundle, load, load_checkpoint
-from txl_export.bundle import engine
+from txl_export.tensorrt import manifest as engine
 
 V1 = Path(__file__).with_name("v1")
 EXPECTED = json.loads((V1 / "expected.json").read_text())

@@ -22,9 +22,9 @@ from txl_export import (
     load,
     load_checkpoint,
 )
-from txl_export.backends.fused import FusedBackend
-from txl_export.bundle import engine
-from txl_export.kernels.cpu.binding import instruction_sets, library_path
+from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.binding import instruction_sets, library_path
+from txl_export.tensorrt import manifest as engine
 
 HERE = Path(__file__).parent
 V2, CHECKPOINT = HERE / "v2", HERE / "v2_checkpoint" / "checkpoint"

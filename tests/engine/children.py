@@ -6,12 +6,12 @@ import sys
 import time
 from unittest import mock
 
-from txl_export.bundle.engine import PLAN
-from txl_export.engine import builder, graph
+from txl_export.tensorrt import builder, graph
+from txl_export.tensorrt.manifest import PLAN
 
 
 def forget_the_plugin(job, progress):
-    with mock.patch("txl_export.backends.tensorrt.python_form.register"):
+    with mock.patch("txl_export.tensorrt.plugin.register"):
         builder.run_build(job, progress)
 
 
@@ -91,7 +91,7 @@ def build_twice_as_tensorrt(job, progress):
 
     sys.modules["tensorrt"] = tensorrt_rtx
     with (
-        mock.patch("txl_export.machine.tensorrt._OLDEST_TENSORRT", (1, 0)),
+        mock.patch("txl_export.tensorrt.libraries._OLDEST_TENSORRT", (1, 0)),
         mock.patch.object(polygraphy, "CreateConfig", wraps=polygraphy.CreateConfig) as create,
     ):
         builder.run_build(job, progress)

@@ -1,7 +1,7 @@
 import pytest
 
+from txl_export.backends.cuda import driver as cuda
 from txl_export.errors import UnavailableError
-from txl_export.machine import cuda
 
 
 @pytest.fixture(autouse=True)

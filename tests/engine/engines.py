@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 
 from tests.bundles import scratch_folder, tiny_bundle
-from txl_export.bundle.engine import BODY, PLAN, Engine
-from txl_export.engine import BuildProfile, build_engine
 from txl_export.optional import installed
+from txl_export.tensorrt.manifest import BODY, PLAN, Engine
+from txl_export.tensorrt.profiles import BuildProfile
+from txl_export.workflows.build import build_engine
 
 needs_rtx = pytest.mark.skipif(
     not all(map(installed, ("tensorrt_rtx", "polygraphy", "triton"))),
@@ -32,7 +33,9 @@ def built(attention="native", parts="all", **options):
 @functools.cache
 def _built(bundle, attention, parts, one_profile):
     profile = BuildProfile(one_token_profile=not one_profile)  # each profile costs a build
-    with mock.patch("txl_export.engine.target.find_gpu", return_value=None):  # not even a stand-in
+    with mock.patch(
+        "txl_export.tensorrt.target.find_gpu", return_value=None
+    ):  # not even a stand-in
         result = build_engine(
             bundle, scratch_folder(), attention=attention, sm=86, parts=parts, profile=profile
         )

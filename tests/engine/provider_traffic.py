@@ -3,8 +3,8 @@
 import numpy as np
 
 from tests.engine.stand_in_cudart import traffic
-from txl_export.backends import open_backend
 from txl_export.bundle import Bundle
+from txl_export.streams.registry import open_backend
 
 
 def costs(folder):

@@ -16,18 +16,18 @@ import torch
 from tests.engine.engines import ORIGINS
 from tests.plugin.graphs import cpu_session
 from tests.plugin.stand_in_driver import stand_in
+from txl_export.backends.cuda.kernels import binary
+from txl_export.backends.cuda.kernels.routines import SCALARS, Routine
 from txl_export.bundle.contract import NEW
-from txl_export.bundle.engine import KERNELS, sized
-from txl_export.engine.fusion import Fusion
-from txl_export.engine.graph import body_graph, engine_graph
-from txl_export.kernels.cuda import binary
-from txl_export.kernels.cuda.routines import SCALARS, Routine
+from txl_export.tensorrt.fusion import Fusion
+from txl_export.tensorrt.graph import body_graph, engine_graph
+from txl_export.tensorrt.manifest import KERNELS, sized
 
 trt = pytest.importorskip("tensorrt_rtx", reason="TensorRT-RTX is not installed")
 pytest.importorskip("triton", reason="Triton is not installed")
 
 from tests.plugin.interpreter import interpreted
-from txl_export.kernels.cuda.compiler import function_of
+from txl_export.backends.cuda.kernels.compiler import function_of
 
 _SCRATCH_BYTES = 4096
 _ALIGNMENT = 256

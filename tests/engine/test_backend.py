@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.bundles import tiny_bundle
+from tests.bundles import Rows, tiny_bundle
 from tests.cli.running import refusal, run
 from tests.engine.engines import QUANTIZED, built, copy_of, needs_rtx
 from tests.engine.stand_in_tensorrt import stand_in_gpu, trt
@@ -18,11 +18,11 @@ from tests.plugin.following import ADAPTIVE, assert_follows_the_cpu
 from tests.plugin.graphs import cpu_session, fresh_state
 from tests.tiny import AGENT, XLNET
 from txl_export import InputError, UnavailableError, check_parity
-from txl_export.backends import open_backend
 from txl_export.backends.draws import Rule, Uniforms
-from txl_export.backends.tensorrt import open_engine
-from txl_export.bench import time_backends
-from txl_export.bundle.engine import Engine
+from txl_export.streams.registry import open_backend
+from txl_export.tasks.timing import time_backends
+from txl_export.tensorrt.backend import TensorRtBackend
+from txl_export.tensorrt.manifest import Engine
 
 pytestmark = needs_rtx
 either_attention = pytest.mark.parametrize("attention", ["native", "plugin"])
@@ -36,7 +36,7 @@ def device():
 
 def backend_of(attention="native", whole=False, **options):
     bundle, result = built(attention, **options)
-    return open_engine(bundle, result.engine.folder, whole=whole)
+    return TensorRtBackend(bundle, result.engine.folder, whole=whole)
 
 
 def follows(backend, lengths, **options):
@@ -92,7 +92,7 @@ def test_quantized_engines_lose_no_more_than_fp16_does(device, attention, precis
     options = QUANTIZED | {"precision": precision}
     backend, bundle = backend_of(attention, whole, **options), tiny_bundle(**options)[0]
     ids = np.random.default_rng(0).integers(0, QUANTIZED["vocab_size"], (2, 2, 9))
-    portable, state = cpu_session(bundle, bundle.path("model.onnx").read_bytes()), backend.fresh(2)
+    portable, state = cpu_session(bundle, bundle.path("model.onnx").read_bytes()), Rows(backend, 2)
     memories = fresh_state(bundle.contract, 2)
     for tokens, targets in zip(ids[..., :-1], ids[..., 1:], strict=True):
         outputs = portable({"tokens": tokens, "lengths": np.full((2, 1), 8), **memories})
@@ -175,7 +175,7 @@ def test_a_change_of_batch_stays_on_the_device_and_keeps_the_graphs(device, atte
 
 
 def test_tensorrt_itself_needs_no_runtime_config(device, monkeypatch, tmp_path):
-    monkeypatch.setattr("txl_export.backends.tensorrt.loaded.load_library", lambda name: trt)
+    monkeypatch.setattr("txl_export.tensorrt.loaded.load_library", lambda name: trt)
     monkeypatch.delattr(trt, "DynamicShapesKernelSpecializationStrategy")
     bundle, result = built()
     engine = copy_of(result.engine, tmp_path, library="tensorrt")
@@ -251,15 +251,15 @@ def test_a_full_pool_a_full_device_and_a_failed_step_are_explained_and_lose_noth
     bundle, result = built("plugin")
     copy_of(result.engine, tmp_path, body=replace(result.engine.manifest.body, max_streams=12))
     backend = open_backend(bundle, engine=tmp_path)
-    state = backend.fresh(9)
+    state = Rows(backend, 9)
     state.step([[1]] * 9)
     before = state.memory(8).tensors
     device.failures["cuMemAlloc"] = "CUDA_ERROR_OUT_OF_MEMORY"
     with pytest.raises(UnavailableError, match="use fewer streams"):
-        backend.fresh()
+        Rows(backend)
     device.failures.clear()
     with pytest.raises(InputError, match=r"holds up to 12 streams; .* max_streams"):
-        backend.fresh(4)
+        Rows(backend, 4)
     device.error = "illegal address"
     with pytest.raises(UnavailableError, match=r"couldn't run the step \(illegal address\)"):
         state.step([[1, 2]] * 9)

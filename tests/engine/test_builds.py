@@ -15,8 +15,8 @@ from tests.engine import children
 from tests.engine.engines import QUANTIZED, built, copy_of, needs_rtx
 from tests.tiny import XLNET
 from txl_export import CheckError, InputError, UnavailableError, build_engine
-from txl_export.bundle.engine import Engine, Shapes
-from txl_export.engine import build
+from txl_export.tensorrt.manifest import Engine, Shapes
+from txl_export.workflows import build
 
 pytestmark = needs_rtx
 
@@ -44,8 +44,8 @@ def test_a_native_engine_says_what_it_takes_and_that_it_is_not_verified():
 
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"precision": "bf16"}], ids=str)
 def test_a_plugin_engine_has_one_plugin_in_each_layer_and_carries_its_kernels(options):
-    from txl_export.kernels.cuda.compiler import compile_program
-    from txl_export.kernels.geometry import Geometry
+    from txl_export.backends.cuda.kernels.compiler import compile_program
+    from txl_export.bundle.operator import Geometry
 
     bundle, result = built("plugin", **options)
     manifest = result.engine.manifest
@@ -175,7 +175,7 @@ def test_a_build_that_goes_wrong_says_why_and_leaves_nothing(
 _BUILD_AND_WAIT = """
 import sys
 from tests.engine import children
-from txl_export.engine import build
+from txl_export.tensorrt import build
 build.run_build = children.write_half_and_wait
 build.build_engine(*sys.argv[1:], force=True, progress=lambda *stage: print(flush=True))
 """
@@ -201,10 +201,10 @@ def test_a_killed_build_leaves_the_old_engine_and_no_builder(tmp_path):
 
 def test_tensorrts_own_path_saves_a_timing_cache_and_loads_it(tmp_path):
     """TensorRT doesn't build without a GPU, so TensorRT-RTX plays its part."""
-    from txl_export.engine.builder import BuildJob
-    from txl_export.engine.child import run_in_child
-    from txl_export.engine.profiles import BuildProfile
-    from txl_export.engine.target import Target
+    from txl_export.tensorrt.builder import BuildJob
+    from txl_export.tensorrt.child import run_in_child
+    from txl_export.tensorrt.profiles import BuildProfile
+    from txl_export.tensorrt.target import Target
 
     cache, target = tmp_path / "timings", Target("tensorrt", 86, "A GPU")
     job = BuildJob(tiny_bundle()[0], tmp_path, target, "native", False, BuildProfile(), cache)

@@ -9,10 +9,11 @@ from tests.bundles import tiny_bundle
 from tests.cli.running import run
 from tests.engine.engines import needs_rtx
 from txl_export import diagnose, load
-from txl_export.engine import builder_installed
-from txl_export.machine import builders, doctor, probes
-from txl_export.machine.cuda import find_gpu
+from txl_export.backends.cuda.driver import find_gpu
 from txl_export.optional import PackageError
+from txl_export.tensorrt import builders
+from txl_export.tensorrt.target import builder_installed
+from txl_export.workflows import doctor, probes
 
 EVERYTHING = {"torch", "onnx", "onnx_ir", "onnxruntime", "tensorrt", "polygraphy"}
 EVERYTHING |= {"triton"}

@@ -9,10 +9,10 @@ import pytest
 from tests.bundles import scratch_folder, tiny_bundle
 from tests.engine import children
 from tests.engine.engines import needs_rtx
-from txl_export.engine.builder import BuildJob
-from txl_export.engine.child import run_in_child
-from txl_export.engine.profiles import BuildProfile
-from txl_export.engine.target import Target
+from txl_export.tensorrt.builder import BuildJob
+from txl_export.tensorrt.child import run_in_child
+from txl_export.tensorrt.profiles import BuildProfile
+from txl_export.tensorrt.target import Target
 
 pytestmark = needs_rtx
 

@@ -19,8 +19,8 @@ from tests.cli.running import run
 from tests.engine.engines import built, copy_of, needs_rtx
 from tests.tiny import tiny_checkpoint
 from txl_export import InputError, check_parity
-from txl_export.backends import open_backend
-from txl_export.engine.polygraphy_case import save_case
+from txl_export.parity.polygraphy_case import save_case
+from txl_export.streams.registry import open_backend
 
 
 def failure_of(checkpoint, backend=None, **options):

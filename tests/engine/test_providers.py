@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.bundles import tiny_bundle
+from tests.bundles import Rows, tiny_bundle
 from tests.cli.running import refusal
 from tests.engine.provider_traffic import costs
 from tests.engine.stand_in_cudart import on_stand_in
 from txl_export import InputError, check_parity
-from txl_export.backends import open_backend
+from txl_export.backends.cuda.driver import find_gpu
 from txl_export.backends.ort import clusters, device, gpu
 from txl_export.backends.ort.session import open_session
-from txl_export.machine.cuda import find_gpu
+from txl_export.streams.registry import open_backend
 
 PROVIDERS = {"onnxruntime-cuda": "CUDA", "onnxruntime-tensorrt": "Tensorrt"}
 
@@ -25,7 +25,7 @@ def _keep_the_environment(monkeypatch):
 @pytest.mark.parametrize(("name", "cause"), [*PROVIDERS.items(), ("eager-cuda", "no CUDA device")])
 def test_a_gpu_backend_never_runs_on_the_cpu_instead(name, cause, monkeypatch):
     bundle, checkpoint = tiny_bundle()
-    monkeypatch.setattr("txl_export.backends.registry.load_source", lambda *_: checkpoint)
+    monkeypatch.setattr("txl_export.streams.registry.load_source", lambda *_: checkpoint)
     assert cause in refusal("parity", bundle.folder, "--backend", name, status=3)
 
 
@@ -107,7 +107,7 @@ def test_the_tensorrt_provider_gets_shapes_and_a_cache_for_each_bundle(asked, tm
     assert given["trt_engine_cache_path"].startswith(str(tmp_path))
     assert given["trt_engine_cache_path"] != options(precision="fp16")[1]["trt_engine_cache_path"]
     with pytest.raises(InputError, match="up to 64 streams"):
-        backend.fresh(65).step(np.zeros((65, 1), np.int64))
+        Rows(backend, 65).step(np.zeros((65, 1), np.int64))
 
 
 def test_on_the_real_cuda_provider_only_ids_go_up_and_only_answers_come_down():

@@ -8,10 +8,11 @@ import pytest
 from tests.tiny import tiny_config
 from txl_export import InputError, UnavailableError
 from txl_export.bundle import Contract
-from txl_export.bundle.engine import Shapes
-from txl_export.engine import build, target
-from txl_export.engine.profiles import BuildProfile, load_profile, profile_names
-from txl_export.engine.target import Target, choose_attentions, choose_target
+from txl_export.tensorrt import target
+from txl_export.tensorrt.manifest import Shapes
+from txl_export.tensorrt.profiles import BuildProfile, load_profile, profile_names
+from txl_export.tensorrt.target import Target, choose_attentions, choose_target
+from txl_export.workflows import build
 
 CONTRACT = Contract(tiny_config(), 8)
 SAVED = {"description": "Für Jetson", "opt_batch": 2, "max_batch": 4, "one_token_profile": False}

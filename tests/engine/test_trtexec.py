@@ -9,7 +9,7 @@ import pytest
 
 from tests.cli.running import refusal
 from tests.engine.engines import built, copy_of, needs_rtx
-from txl_export.engine.trtexec import trtexec_command, trtexec_gap
+from txl_export.tensorrt.trtexec import trtexec_command, trtexec_gap
 
 pytestmark = needs_rtx
 

@@ -9,9 +9,9 @@ from tests.cli.running import refusal, run
 from tests.engine.engines import built, copy_of, needs_rtx
 from tests.engine.stand_in_tensorrt import stand_in_gpu
 from txl_export import UnavailableError, bench, build_engine
-from txl_export.bundle.engine import Engine
-from txl_export.engine import build
-from txl_export.engine.builder import run_build
+from txl_export.tensorrt.builder import run_build
+from txl_export.tensorrt.manifest import Engine
+from txl_export.workflows import build
 
 pytestmark = needs_rtx
 

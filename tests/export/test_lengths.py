@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bundles import scratch_folder, tiny_bundle
+from tests.bundles import Rows, scratch_folder, tiny_bundle
 from tests.tiny import reference_nll, tiny_checkpoint
 from txl_export import CheckError, InputError, Memory, export_bundle, load
 from txl_export.export import folding
@@ -46,7 +46,7 @@ def test_hidden_memories_are_the_references():
     bundle, checkpoint = tiny_bundle(memory="hidden")
     model, tokens = checkpoint.model(), torch.tensor(TOKENS[None])
     _, memory = model(tokens[:, :40])
-    state = load(bundle).backend.load([Memory(40, [layer[0].numpy() for layer in memory])])
+    state = Rows(load(bundle).backend, [Memory(40, [layer[0].numpy() for layer in memory])])
     hidden, memory = model(tokens[:, 40:47], memory)
     np.testing.assert_allclose(state.step(TOKENS[None, 40:47]).hidden(), hidden, atol=1e-4)
     np.testing.assert_allclose(state.memory(0).tensors, torch.cat(memory), atol=1e-4)
@@ -60,7 +60,7 @@ def test_an_old_streams_counter_stays_exact(edge, backend):
     stream = model.stream()
     stream.feed(TOKENS[:20])
     young = stream.memory()
-    state = model.backend.load([young, dataclasses.replace(young, seen=edge - 25)])
+    state = Rows(model.backend, [young, dataclasses.replace(young, seen=edge - 25)])
     for segment in TOKENS[20:90].reshape(10, 7):
         losses = state.step([segment] * 2, targets=[segment] * 2).nll()
         np.testing.assert_allclose(losses[1], losses[0], atol=1e-5)
@@ -70,7 +70,7 @@ def test_an_old_streams_counter_stays_exact(edge, backend):
 def test_the_ring_fits_the_streams_age_and_its_steps():
     result = export_bundle(tiny_checkpoint(mem_len=400), scratch_folder(), max_segment_len=256)
     backend = load(result.bundle, "onnxruntime").backend
-    state, tokens = backend.fresh(), np.resize(TOKENS, (1, 256))
+    state, tokens = Rows(backend), np.resize(TOKENS, (1, 256))
 
     def slots_after(*lengths):
         for length in lengths:

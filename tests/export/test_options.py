@@ -9,12 +9,12 @@ import torch
 
 from tests.bundles import scratch_folder
 from tests.tiny import AGENT, FORK, XLNET, tiny_checkpoint
-from txl_export.backends import open_backend
 from txl_export.backends.eager import EagerBackend
 from txl_export.backends.ort.session import open_session
 from txl_export.bundle import Bundle, Contract
 from txl_export.bundle.manifest import Source
 from txl_export.export.graphs import write_graphs
+from txl_export.streams.registry import open_backend
 
 FREE = {"same_length": False}
 ALONE = [

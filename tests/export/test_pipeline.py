@@ -18,7 +18,7 @@ from txl_export import (
 )
 from txl_export.bundle import Contract
 from txl_export.checkpoints import preset_config, preset_names
-from txl_export.export import verification
+from txl_export.workflows import export_checks as verification
 
 
 def test_a_loaded_model_never_mixes_in_a_later_exports_weights(tmp_path):

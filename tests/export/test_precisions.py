@@ -7,7 +7,7 @@ from tests.bundles import demo_bundle, scratch_folder, tiny_bundle
 from tests.tiny import reference_nll, tiny_checkpoint
 from tests.upstream import CORPORA, needs_upstream
 from txl_export import InputError, UnavailableError, check_parity, export_bundle, load
-from txl_export.reference import quantization
+from txl_export.model.reference import quantization
 
 REDUCED = ["fp16", "bf16", "int8", "int4"]
 

@@ -27,10 +27,10 @@ from tests.faults.children import (
     start,
 )
 from txl_export.bundle import Bundle
-from txl_export.bundle.engine import Engine
 from txl_export.bundle.integrity import describe_file
 from txl_export.storage import atomic
 from txl_export.streams import load
+from txl_export.tensorrt.manifest import Engine
 
 pytestmark = needs_linux
 

@@ -8,11 +8,11 @@ import torch
 from tests.bundles import scratch_folder
 from tests.tiny import AGENT, FORK, XLNET, tiny_checkpoint
 from txl_export import Bundle
-from txl_export.backends.fused import FusedBackend
+from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.binding import instruction_sets
 from txl_export.bundle import Contract
 from txl_export.bundle.manifest import Source
 from txl_export.export.graphs import write_graphs
-from txl_export.kernels.cpu.binding import instruction_sets
 
 INSTRUCTION_SETS = instruction_sets()
 LONGEST = 29

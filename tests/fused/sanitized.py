@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from txl_export.kernels.cpu.compiler import LIBRARY, compile_library
+from txl_export.backends.cpu.compiler import LIBRARY, compile_library
 
 FLAGS = ["-O1", "-g1", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 TESTS = ["tests/fused", "tests/backends/test_pool.py", "--ignore=tests/fused/test_programs.py"]

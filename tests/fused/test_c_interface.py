@@ -8,7 +8,7 @@ import pytest
 
 from tests.fused.running import shaped
 from txl_export import load
-from txl_export.kernels.cpu.binding import Batch, Options, Sampling, library_path
+from txl_export.backends.cpu.binding import Batch, Options, Sampling, library_path
 
 OK, BAD_INPUT = 0, 2
 LIBRARY = ctypes.CDLL(str(library_path()))

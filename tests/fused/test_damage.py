@@ -9,7 +9,7 @@ import pytest
 from tests.bundles import tiny_bundle
 from tests.fused.running import fused_states, pieces_for, shaped
 from txl_export import Bundle, InputError, UnavailableError, load
-from txl_export.backends.fused import FusedBackend
+from txl_export.backends.cpu import FusedBackend
 
 ENTRY = 96
 FIELDS = {

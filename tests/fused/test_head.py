@@ -8,9 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.bundles import Rows
 from tests.fused.running import INSTRUCTION_SETS, LONGEST, shaped
 from txl_export import CheckError, Distribution, InputError, Model, Sampler
-from txl_export.backends.fused import FusedBackend
+from txl_export.backends.cpu import FusedBackend
 
 
 @functools.cache
@@ -30,7 +31,7 @@ def test_losses_and_distributions_are_the_references(instruction_set):
     backend, softmax = model_of("odd", instruction_set).backend, shaped("odd")[1].model().softmax
     ids, targets = np.random.default_rng(0).integers(2300, size=(2, 40, LONGEST))
     targets[0, :6] = 0, 1099, 1100, 1199, 1200, 2299
-    prediction = backend.fresh(len(ids)).step(ids, targets=targets)
+    prediction = Rows(backend, len(ids)).step(ids, targets=targets)
     hidden = torch.tensor(prediction.hidden())
     np.testing.assert_allclose(
         prediction.nll(), softmax.nll(hidden, torch.tensor(targets)), atol=1e-4
@@ -70,14 +71,14 @@ def test_the_top_tokens_are_those_of_the_whole_distribution(k):
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.5}])
 def test_a_nan_is_an_error_and_never_a_token(settings):
-    prediction = model_of().backend.fresh().step([[1]])
+    prediction = Rows(model_of().backend).step([[1]])
     prediction.hidden()[:] = np.nan
     with pytest.raises(CheckError, match="not finite"):
         Sampler(**settings).sample(prediction.next_token(0))
 
 
 def test_a_bundle_without_a_head_says_so():
-    prediction = model_of("xlnet").backend.fresh().step([[1]], targets=[[2]])
+    prediction = Rows(model_of("xlnet").backend).step([[1]], targets=[[2]])
     for question in prediction.nll, lambda: prediction.next_token(0):
         with pytest.raises(InputError, match="no vocabulary head"):
             question()

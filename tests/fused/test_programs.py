@@ -26,7 +26,7 @@ from tests.fused.running import (
 )
 from tests.install.prerequisites import missing
 from txl_export import Sampler, load
-from txl_export.kernels.cpu import compiler
+from txl_export.backends.cpu import compiler
 
 ROOT = Path(__file__).parents[2]
 ARM = f"aarch64-linux-gnu.{compiler.OLDEST_GLIBC}"
@@ -51,7 +51,7 @@ def program(source, target=None):
         *STRICT,
     ]
     paths = [
-        f"-I{compiler.SOURCES}",
+        f"-I{compiler.HEADER.parent}",
         library,
         f"-Wl,-rpath,{library.parent}",
         "-o",

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from txl_export.kernels.geometry import OLDEST_SM
-from txl_export.machine.cuda import find_gpu
-from txl_export.machine.tensorrt import installed_libraries
+from txl_export.backends.cuda.driver import find_gpu
+from txl_export.bundle.operator import OLDEST_SM
 from txl_export.optional import installed
+from txl_export.tensorrt.libraries import installed_libraries
 
 _gpu = find_gpu()
 

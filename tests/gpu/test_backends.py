@@ -8,7 +8,7 @@ from tests.bundles import demo_bundle, tiny_bundle
 from tests.gpu import needs
 from tests.plugin.following import ADAPTIVE, assert_follows_the_cpu
 from txl_export import Sampler, build_engine, check_parity, diagnose, load
-from txl_export.backends import open_backend
+from txl_export.streams.registry import open_backend
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ import pytest
 from benchmarks import gpu_check
 from benchmarks.gpu_check import ROOT, Step, gaps_of, run_steps, steps
 from txl_export.cli import cli
-from txl_export.machine.doctor import Capability, Diagnosis
+from txl_export.workflows.doctor import Capability, Diagnosis
 
 CAPABILITIES = {need for step in steps() for need in step.needs if need.startswith(("ba", "bu"))}
 

@@ -8,11 +8,11 @@ pytest.importorskip("triton", reason="Triton is not installed")
 from benchmarks.kernel_cases import assert_matches_formula, random_case
 from benchmarks.kernel_check import PRECISIONS, SEEDS, check_case
 from tests.gpu import needs
-from txl_export.backends.tensorrt.launcher import Launcher
-from txl_export.kernels.cuda.compiler import compile_program
-from txl_export.kernels.cuda.schedule import Schedule
-from txl_export.kernels.geometry import ALIASES
-from txl_export.machine import cuda
+from txl_export.backends.cuda import driver as cuda
+from txl_export.backends.cuda.kernels.compiler import compile_program
+from txl_export.backends.cuda.kernels.schedule import Schedule
+from txl_export.backends.cuda.launcher import Launcher
+from txl_export.bundle.operator import ALIASES
 
 pytestmark = [pytest.mark.gpu, needs.torch_cuda, needs.kernel]
 

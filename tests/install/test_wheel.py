@@ -7,16 +7,18 @@ import zipfile
 
 from tests.install.wheels import ROOT, build_wheel
 
-LIBRARY = "txl_export/kernels/cpu/libtxl.so"
+LIBRARY = "txl_export/backends/cpu/libtxl.so"
 
 
 def test_it_carries_the_library_and_what_c_programs_need(tmp_path):
     wheel = build_wheel(tmp_path)
     names = zipfile.ZipFile(wheel).namelist()
     assert names.count(LIBRARY) == 1
-    assert "txl_export/kernels/cpu/txl.h" in names
+    assert "txl_export/backends/cpu/txl.h" in names
     plugin = [
-        path for path in (ROOT / "txl_export/plugin/cpp").rglob("*") if path.suffix in (".h", ".cc")
+        path
+        for path in (ROOT / "txl_export/tensorrt/cpp").rglob("*")
+        if path.suffix in (".h", ".cc")
     ]
     assert {path.relative_to(ROOT).as_posix() for path in plugin} < set(names)
     assert not wheel.name.endswith("-any.whl")

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.cli.running import refusal, run
-from tests.outputs.oracles import run_in
 from tests.parity.forks import VOCAB, Critic, LanguageModel
+from tests.tasks.oracles import run_in
 from tests.tiny import AGENT, XLNET, tiny_checkpoint
 from txl_export import CheckError, check_parity, export_bundle, load
 

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 
 from txl_export import CheckError, load_checkpoint
-from txl_export.export.verification import check_module
+from txl_export.workflows.export_checks import check_module
 
 SIZES = {"vocab_size": 50, "d_model": 32, "n_head": 2, "d_inner": 40, "n_layer": 2}
 

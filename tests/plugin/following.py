@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from txl_export.backends import open_backend
+from txl_export.streams.registry import open_backend
 
 # Three clusters with projections of two widths, and one that isn't a multiple of anything.
 ADAPTIVE = {"vocab_size": 61, "cutoffs": (11, 30), "div_val": 2, "d_embed": 24}

@@ -7,7 +7,7 @@ import numpy as np
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from txl_export.kernels.cuda.jit import relative_attention
+from txl_export.backends.cuda.kernels.jit import relative_attention
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from txl_export.machine import cuda
+from txl_export.backends.cuda import driver as cuda
 
 real = pytest.importorskip("cuda.bindings.driver", reason="cuda-bindings is not installed")
 _HAS_DRIVER = True

@@ -12,9 +12,9 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 from benchmarks.kernel_cases import small_geometry
 from tests.install.prerequisites import missing
 from tests.plugin.stand_in_driver import declared_parameters
-from txl_export.backends.tensorrt.aot_form import declared_ptx, standalone_kernel
-from txl_export.kernels.geometry import INPUTS, OUTPUTS
+from txl_export.bundle.operator import INPUTS, OUTPUTS
 from txl_export.optional import installed
+from txl_export.tensorrt.aot_form import declared_ptx, standalone_kernel
 
 SHAPE = small_geometry(
     max_length=40, d_head=64, n_heads=3, mem_len=150, clamp_len=60, same_length=True
@@ -29,7 +29,7 @@ import tensorrt_lean as trt
 sys.modules["tensorrt"] = trt
 trt.TensorFormat = trt.ITensor = object  # only named in annotations
 import tensorrt_lean.plugin as trtp
-from txl_export.backends.tensorrt import aot_form
+from txl_export.tensorrt import aot_form
 
 aot_form.register(trt)
 creator = trt.get_plugin_registry().get_creator("RelativeAttention", "1", "txl")

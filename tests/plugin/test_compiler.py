@@ -10,8 +10,8 @@ pytest.importorskip("triton", reason="Triton is not installed")
 
 from benchmarks.kernel_cases import geometry_of
 from benchmarks.kernel_resources import PRESET_OF_HEAD, SHARED_LIMITS, preset, resources_of
-from txl_export.kernels.cuda import binary
-from txl_export.kernels.cuda.compiler import compile_kernel
+from txl_export.backends.cuda.kernels import binary
+from txl_export.backends.cuda.kernels.compiler import compile_kernel
 
 # Every head size on every chip, in alternating precisions and kernels, and the commonest case in
 # full. benchmarks/kernel_resources.py compiles all combinations.

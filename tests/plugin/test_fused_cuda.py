@@ -13,10 +13,11 @@ from tests.plugin.following import ADAPTIVE, assert_follows_the_cpu
 from tests.plugin.torch_stand_in import torch_stand_in
 from tests.tiny import AGENT, FORK, XLNET
 from txl_export import CheckError, InputError, UnavailableError
-from txl_export.backends import Distribution, open_backend
-from txl_export.backends.device.distribution import DeviceDistribution
+from txl_export.backends import Distribution
+from txl_export.backends.cuda.distribution import DeviceDistribution
+from txl_export.backends.cuda.kernels import routines
 from txl_export.backends.draws import Rule, Uniforms
-from txl_export.kernels.cuda import routines
+from txl_export.streams.registry import open_backend
 
 VECTORS = {"input_kind": "embeddings", "output_kind": "hidden"}
 RULES = [

@@ -11,11 +11,11 @@ from tests.bundles import scratch_folder, tiny_bundle
 from tests.plugin.graphs import cpu_session, fresh_state
 from tests.upstream import expected, lengths_of, needs_upstream
 from txl_export.bundle import files
+from txl_export.bundle.operator import INPUTS, Geometry
 from txl_export.checkpoints import load_checkpoint
-from txl_export.engine.fusion import Fusion
-from txl_export.engine.graph import engine_graph
-from txl_export.export import export_bundle
-from txl_export.kernels.geometry import INPUTS, Geometry
+from txl_export.tensorrt.fusion import Fusion
+from txl_export.tensorrt.graph import engine_graph
+from txl_export.workflows.export import export_bundle
 
 
 def test_each_layer_becomes_one_node_and_nothing_else_touches_the_memory():

@@ -18,7 +18,7 @@ from benchmarks.kernel_cases import (
 from benchmarks.kernel_resources import preset
 from benchmarks.kernel_speed import baselines
 from tests.plugin.interpreter import run_interpreted
-from txl_export.kernels.cuda.schedule import MAX_SPLITS, Schedule
+from txl_export.backends.cuda.kernels.schedule import MAX_SPLITS, Schedule
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -19,11 +19,11 @@ from benchmarks.kernel_cases import (
 )
 from tests.plugin.interpreter import interpreted
 from tests.plugin.stand_in_driver import stand_in
-from txl_export.backends.tensorrt import python_form
-from txl_export.backends.tensorrt.launcher import Launcher
-from txl_export.kernels.cuda.compiler import compile_program, source_of
-from txl_export.kernels.cuda.schedule import constants_of
-from txl_export.kernels.geometry import ALIASES, INPUTS, OUTPUTS
+from txl_export.backends.cuda.kernels.compiler import compile_program, source_of
+from txl_export.backends.cuda.kernels.schedule import constants_of
+from txl_export.backends.cuda.launcher import Launcher
+from txl_export.bundle.operator import ALIASES, INPUTS, OUTPUTS
+from txl_export.tensorrt import plugin as python_form
 
 SHAPE = small_geometry(max_length=40, d_head=64, mem_len=150, clamp_len=60, same_length=True)
 STREAM = 77

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
 from tests.plugin.interpreter import interpreted
-from txl_export.backends.fused_cuda.device import TorchDevice
+from txl_export.backends.cuda.torch_device import TorchDevice
 
 
 class _Graph:

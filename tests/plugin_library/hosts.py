@@ -18,11 +18,11 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 from tests.bundles import scratch_folder
 from tests.install.prerequisites import missing
 from tests.tiny import tiny_config
-from txl_export.backends.tensorrt import launcher
+from txl_export.backends.cuda import launcher
+from txl_export.backends.cuda.kernels.compiler import compile_program
+from txl_export.backends.cuda.kernels.schedule import Schedule
 from txl_export.bundle import Contract
-from txl_export.kernels.cuda.compiler import compile_program
-from txl_export.kernels.cuda.schedule import Schedule
-from txl_export.kernels.geometry import ALIASES, INPUTS, OUTPUTS, Geometry
+from txl_export.bundle.operator import ALIASES, INPUTS, OUTPUTS, Geometry
 from txl_export.resources import PLUGIN_SOURCE
 
 HERE = Path(__file__).parent

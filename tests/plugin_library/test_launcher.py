@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from tests.plugin_library.hosts import HERE, SANITIZERS, compiled, play, program, python_calls
-from txl_export.kernels.cuda.binary import MAGIC
-from txl_export.machine.cuda import find_gpu
+from txl_export.backends.cuda.driver import find_gpu
+from txl_export.backends.cuda.kernels.binary import MAGIC
 from txl_export.resources import PLUGIN_SOURCE
 
 

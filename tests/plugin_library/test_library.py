@@ -14,10 +14,10 @@ from tests.bundles import scratch_folder, tiny_bundle
 from tests.cli.running import refusal, run
 from tests.engine.engines import needs_rtx
 from tests.plugin_library.hosts import CUDA_HEADERS, HERE, compiled, play, python_calls
-from txl_export.bundle.engine import Engine
 from txl_export.errors import InputError, UnavailableError
-from txl_export.machine.plugin_library import LIBRARY, compile_plugin_library
 from txl_export.resources import PLUGIN_SOURCE
+from txl_export.tensorrt.manifest import Engine
+from txl_export.tensorrt.plugin_library import LIBRARY, compile_plugin_library
 
 MANUAL, EXAMPLE = (
     HERE.parents[1] / name for name in ("docs/jetson.md", "examples/cpp/generate.cc")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.vanilla import VanillaTransformer
 from tests.tiny import reference_nll, tiny_checkpoint, tiny_config
-from txl_export.reference import TransformerXL
+from txl_export.model.reference import TransformerXL
 
 
 def attention_by_pairs(model, context, queries):

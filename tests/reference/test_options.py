@@ -7,9 +7,9 @@ import torch
 
 from tests.tiny import AGENT, FORK, XLNET, tiny_checkpoint, tiny_config
 from txl_export.bundle import Contract
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
-from txl_export.reference import TransformerXL
+from txl_export.model import ModelConfig, weight_table
+from txl_export.model.reference import TransformerXL
 
 ADAPTIVE = {"cutoffs": (10, 20), "div_val": 2, "tie_weights": False}
 

@@ -18,10 +18,10 @@ from tests.install.prerequisites import missing
 from tests.serving.harness import assert_same_losses
 from txl_export import InputError, build_engine, load, package_repository
 from txl_export.bundle import Contract
-from txl_export.bundle.engine import Engine
-from txl_export.engine import builder_installed
-from txl_export.engine.graph import engine_graph
 from txl_export.serving.configs import Batching, onnx_config
+from txl_export.tensorrt.graph import engine_graph
+from txl_export.tensorrt.manifest import Engine
+from txl_export.tensorrt.target import builder_installed
 
 TYPES = {
     onnx.TensorProto.FLOAT: schema.TYPE_FP32,

@@ -65,7 +65,7 @@ def test_the_python_form_runs_on_the_library_that_it_carries(tmp_path):
     package(tmp_path)
     config = text_format.Parse((tmp_path / "txl" / "config.pbtxt").read_text(), ModelConfig())
     program = (
-        "import sys, txl_export; from txl_export.kernels.cpu.binding import library_path; "
+        "import sys, txl_export; from txl_export.backends.cpu.binding import library_path; "
         "print(txl_export.load('bundle', sys.argv[1] or None).backend.name, library_path())"
     )
     command = [sys.executable, "-c", program, config.parameters["backend"].string_value]

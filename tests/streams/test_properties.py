@@ -126,7 +126,7 @@ def test_the_same_weights_under_other_settings_refuse_a_state(setting, tmp_path)
 )
 def test_a_memory_that_does_not_fit_is_refused(seen, count, shape):
     with pytest.raises(InputError, match="give"):
-        model_of("kv").backend.load([Memory(seen, [np.zeros(shape, np.float32)] * count)])
+        model_of("kv").stream(memory=Memory(seen, [np.zeros(shape, np.float32)] * count))
 
 
 def test_a_reset_stream_is_a_fresh_one():

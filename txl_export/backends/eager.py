@@ -11,17 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from txl_export.backends.backend import PooledBackend, cpu_device
+from txl_export.backends.backend import Backend, cpu_device
 from txl_export.backends.head import Head
 from txl_export.backends.pool import Pool, Step
 from txl_export.backends.prediction import HiddenPrediction, Prediction
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import UnavailableError
-from txl_export.reference import TransformerXL
+from txl_export.model.reference import TransformerXL
 
 
-class EagerBackend(PooledBackend):
+class EagerBackend(Backend):
     """Whatever the bundle's form, it keeps hidden-state memories and computes in `dtype`."""
 
     def __init__(

@@ -6,8 +6,8 @@ import os
 from typing import TYPE_CHECKING
 
 from txl_export.bundle import Bundle
-from txl_export.config import weight_table
 from txl_export.errors import InputError
+from txl_export.model import weight_table
 from txl_export.optional import require
 
 if TYPE_CHECKING:

@@ -52,27 +52,6 @@ def check_inputs(contract: Contract, values: ArrayLike, axes: tuple[str, ...]) -
     return inputs
 
 
-def check_segment(contract: Contract, values: ArrayLike, batch: int) -> NDArray[Any]:
-    segment = check_inputs(contract, values, ("batch", "length"))
-    if len(segment) != batch:
-        raise InputError(
-            f"the segment has {len(segment)} rows; give one for each of {batch} streams"
-        )
-    contract.check_segment_len(segment.shape[1])
-    return segment
-
-
-def check_lengths(values: ArrayLike | None, batch: int, length: int) -> Ints:
-    if values is None:
-        return np.full(batch, length, np.int64)
-    lengths = _whole_numbers(values, "lengths")
-    if lengths.shape != (batch,) or lengths.min() < 0 or lengths.max() > length:
-        raise InputError(
-            f"lengths don't fit the segment; give {batch} of them, each from 0 to {length}"
-        )
-    return lengths.astype(np.int64)
-
-
 def check_token_types(contract: Contract, values: ArrayLike, shape: tuple[int, ...]) -> Ints:
     """One for each token. They are only compared, so any small numbers will do."""
     if not contract.config.token_types:

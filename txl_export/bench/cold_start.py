@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from txl_export.bench.timing import random_inputs, recurrent_loop
 from txl_export.errors import UnavailableError
 from txl_export.machine.child import ChildDied, run_in_child
 from txl_export.machine.description import peak_memory_bytes
 from txl_export.streams import Sampler, load
+from txl_export.tasks.timing import random_inputs, recurrent_loop
 
 
 @dataclass(frozen=True)

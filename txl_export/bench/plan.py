@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from txl_export import limits
-from txl_export.backends import default_threads
-from txl_export.backends.registry import check_backend_name
-from txl_export.bench.timing import MAX_STEPS, Task, check_task
 from txl_export.bundle import Bundle
 from txl_export.bundle.contract import Precision
 from txl_export.errors import InputError
+from txl_export.machine.cores import default_threads
 from txl_export.parity.coverage import cpu_backends
 from txl_export.parity.report import MEMORY_TOLERANCES
+from txl_export.streams.registry import check_backend_name
+from txl_export.tasks.timing import MAX_STEPS, Task, check_task
 
 Location = str | os.PathLike[str]
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from txl_export.bench.cold_start import ColdStart
-from txl_export.bench.timing import Timing
 from txl_export.parity import ParityReport
+from txl_export.tasks.timing import Timing
 
 # What tells one row from another, and how a sentence names each.
 SETTINGS = {

@@ -13,14 +13,13 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from txl_export.backends import Backend, open_backend
+from txl_export.backends import Backend
 from txl_export.backends.validation import check_ids
 from txl_export.bench.baseline import Baseline
 from txl_export.bench.cold_start import measure_cold_start
 from txl_export.bench.plan import Location, Plan
 from txl_export.bench.report import BenchReport, Untimed
 from txl_export.bench.row import BenchRow, describe
-from txl_export.bench.timing import Task, time_backends
 from txl_export.bench.variants import eager_rival, variant_of
 from txl_export.bundle import Bundle
 from txl_export.bundle.contract import Precision
@@ -31,6 +30,8 @@ from txl_export.optional import installed
 from txl_export.parity import ParityReport, check_parity
 from txl_export.progress import StageProgress, no_stages
 from txl_export.streams import Model
+from txl_export.streams.registry import open_backend
+from txl_export.tasks.timing import Task, time_backends
 
 
 def run_benchmark(

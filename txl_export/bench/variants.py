@@ -29,7 +29,7 @@ def variant_of(
         yield bundle
         return
     source = dataclasses.replace(load_source(bundle, checkpoint), tokenizer=bundle.tokenizer)
-    from txl_export.export import export_bundle
+    from txl_export.workflows.export import export_bundle
 
     with tempfile.TemporaryDirectory(prefix="txl-bench-") as folder:
         yield export_bundle(

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
 from txl_export import limits
-from txl_export.config import ModelConfig
-from txl_export.config.ends import check_choice
 from txl_export.errors import InputError
+from txl_export.limits import check_choice
+from txl_export.model import ModelConfig
 
 MemoryForm = Literal["kv", "hidden"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]

@@ -10,8 +10,8 @@ from typing import Any
 
 from txl_export.bundle.contract import Contract
 from txl_export.bundle.integrity import digest_of
-from txl_export.config import ModelConfig
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig
 from txl_export.storage.jsonfile import check_format, read_json, write_json
 from txl_export.version import VERSION
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from txl_export.checkpoints.claims import Claims, Plan, Reader, joined
 from txl_export.checkpoints.name_map import GATES
 from txl_export.checkpoints.settings import Settings
-from txl_export.config import ModelConfig
 from txl_export.errors import InputError
-from txl_export.reference.attention import inverse_frequencies
+from txl_export.model import ModelConfig
+from txl_export.model.reference.attention import inverse_frequencies
 
 # Each part's name, with a star for the layer's number, or its name in each layer.
 PartNames = Mapping[str, str | Sequence[str]]

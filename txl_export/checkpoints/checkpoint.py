@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import torch
 
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
-from txl_export.reference import TransformerXL
+from txl_export.model import ModelConfig, weight_table
+from txl_export.model.reference import TransformerXL
 from txl_export.text.tokenizer import Tokenizer
 
 # What the config's lengths are worth: chosen for evaluation, left over from training, or

@@ -14,8 +14,8 @@ from torch import Tensor
 from txl_export import limits
 from txl_export.checkpoints.checkpoint import check_finite
 from txl_export.checkpoints.contents import Contents
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig, weight_table
 
 Reader = Callable[[], Tensor]
 Plan = dict[str, Reader]  # by the reference model's names; see `read_all` for "qkv"

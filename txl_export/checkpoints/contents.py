@@ -14,8 +14,8 @@ from txl_export.checkpoints.formats.stored import StoredTensor
 from txl_export.checkpoints.formats.tensor_bundle import read_tensor_bundle
 from txl_export.checkpoints.formats.torch_file import TorchFile
 from txl_export.checkpoints.name_map import NameMap
-from txl_export.config import ModelConfig
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig
 from txl_export.storage.jsonfile import read_json
 
 FEWEST_TENSORS = 8  # even a model of one layer has more

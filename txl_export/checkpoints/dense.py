@@ -9,7 +9,7 @@ from torch import Tensor
 from txl_export.checkpoints.claims import Claims, Plan, Reader, joined
 from txl_export.checkpoints.name_map import Step
 from txl_export.checkpoints.settings import Settings
-from txl_export.config import Dense, ModelConfig
+from txl_export.model import Dense, ModelConfig
 
 
 def sizes(claims: Claims, settings: Settings) -> Settings:

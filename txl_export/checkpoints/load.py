@@ -21,8 +21,8 @@ from txl_export.checkpoints.name_map import NameMap
 from txl_export.checkpoints.presets import preset_config, preset_names, random_checkpoint
 from txl_export.checkpoints.settings import Options, overrides_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer
-from txl_export.config import ModelConfig
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig
 from txl_export.text.corpora import check_corpus
 
 UNKNOWN_LENGTHS_HINT = (

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from txl_export.config import DenseActivation
 from txl_export.errors import InputError
+from txl_export.model import DenseActivation
 
 ATTENTION = ("qkv", "query", "key", "value", "key_value", "position", "output", "attention_norm")
 GATES = ("attention_gate", "feed_forward_gate")

@@ -5,9 +5,9 @@ import torch
 from txl_export import limits, resources
 from txl_export.checkpoints.checkpoint import Checkpoint
 from txl_export.checkpoints.settings import Settings, build_config
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
-from txl_export.reference.attention import inverse_frequencies
+from txl_export.model import ModelConfig, weight_table
+from txl_export.model.reference.attention import inverse_frequencies
 from txl_export.storage.jsonfile import read_json
 from txl_export.text import ByteTokenizer
 

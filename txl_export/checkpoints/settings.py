@@ -13,8 +13,8 @@ from typing import Any
 from txl_export.checkpoints.checkpoint import LengthsOrigin
 from txl_export.checkpoints.formats.arrays import python_value
 from txl_export.checkpoints.formats.pickles import fields_of
-from txl_export.config import ModelConfig
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig
 
 Settings = dict[str, Any]
 

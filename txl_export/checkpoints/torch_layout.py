@@ -15,8 +15,8 @@ from txl_export.checkpoints import dense
 from txl_export.checkpoints.body import Body, PartNames
 from txl_export.checkpoints.claims import Claims, Plan, div_val_of
 from txl_export.checkpoints.settings import Settings, build_config, refuse_other_schemes
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig, weight_table
 
 PARTS = {
     "qkv": "layers.*.dec_attn.qkv_net",

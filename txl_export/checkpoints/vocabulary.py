@@ -7,8 +7,8 @@ from txl_export.checkpoints import commu_events, tokenizer_files
 from txl_export.checkpoints.contents import json_in
 from txl_export.checkpoints.settings import Options
 from txl_export.checkpoints.vocabulary_files import Symbols, Vocabulary, read_vocabulary
-from txl_export.config import ModelConfig
 from txl_export.errors import InputError, TxlError
+from txl_export.model import ModelConfig
 from txl_export.text import BytePairTokenizer, EventTokenizer, Tokenizer, WordTokenizer
 from txl_export.text.corpora import corpus_tokenizer, guess_corpus, line_marks, padded, spelt
 

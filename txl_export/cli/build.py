@@ -19,7 +19,7 @@ from txl_export.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from txl_export.engine import BuildResult
+    from txl_export.workflows.build import BuildResult
 
 
 @click.command()
@@ -104,9 +104,9 @@ def build(
     """Build a TensorRT engine from a bundle."""
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
-    from txl_export.engine import build_engine
-    from txl_export.engine.profiles import load_profile
-    from txl_export.engine.trtexec import trtexec_command
+    from txl_export.tensorrt.profiles import load_profile
+    from txl_export.tensorrt.trtexec import trtexec_command
+    from txl_export.workflows.build import build_engine
 
     opened = Bundle(bundle)
     check_destinations({"--timing-cache": timing_cache}, opened, [profile, plugin_library])
@@ -123,8 +123,8 @@ def build(
 
 
 def show_build(result: BuildResult) -> None:
-    from txl_export.engine.trtexec import trtexec_command, trtexec_gap
-    from txl_export.machine.tensorrt import TITLES
+    from txl_export.tensorrt.libraries import TITLES
+    from txl_export.tensorrt.trtexec import trtexec_command, trtexec_gap
 
     engine, manifest = result.engine, result.engine.manifest
     plugins = f", {manifest.plugin_layers} layers" if manifest.plugin_layers else ""

@@ -25,12 +25,13 @@ _PROMPT = "Prince Andrew looked at"
 def demo(output: Path | None, force: bool, as_json: bool) -> None:
     """Take a small trained model through export, parity, bench and build."""
     from txl_export.bench import run_benchmark
-    from txl_export.engine import build_engine, builder_installed
     from txl_export.errors import UnavailableError
-    from txl_export.export import export_bundle
     from txl_export.parity import check_parity
     from txl_export.resources import DEMO_CHECKPOINT
     from txl_export.streams import Sampler, load
+    from txl_export.tensorrt.target import builder_installed
+    from txl_export.workflows.build import build_engine
+    from txl_export.workflows.export import export_bundle
 
     document: dict[str, Any] = {}
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import click
 
-from txl_export.bundle import Bundle, engine, files
+from txl_export.bundle import Bundle, files
 from txl_export.errors import InputError
 from txl_export.storage.atomic import check_writable
 from txl_export.storage.replaceable import identity
+from txl_export.tensorrt import manifest as engine
 
 # A checkpoint is read together with these neighbours. Results may be kept among them.
 _CHECKPOINT_FILES = (

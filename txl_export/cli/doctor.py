@@ -9,7 +9,7 @@ from txl_export.cli.output import json_option, print_fields, print_json
 @json_option
 def doctor(as_json: bool) -> None:
     """Show what works on this machine, and how to mend the rest."""
-    from txl_export.machine.doctor import diagnose
+    from txl_export.workflows.doctor import diagnose
 
     diagnosis = diagnose()
     if as_json:

@@ -13,7 +13,7 @@ from txl_export.cli.output import json_option, lengths, note, print_fields, prin
 from txl_export.cli.parity import own_code_fields
 
 if TYPE_CHECKING:
-    from txl_export.export import ExportResult
+    from txl_export.workflows.export import ExportResult
 
 
 @click.command()
@@ -102,7 +102,7 @@ def export(checkpoint: str, output: Path, as_json: bool, **choices: Any) -> None
       text8            Lower-case characters, with _ for a space; nothing.
       enwik8           Bytes; nothing.
     """
-    from txl_export.export import export_bundle
+    from txl_export.workflows.export import export_bundle
 
     with stages() as progress:
         result = export_bundle(checkpoint, output, progress=progress, **choices)

@@ -24,8 +24,8 @@ _CONVENTIONS = (
 @json_option
 def inspect(path: str, as_json: bool, **loading: Any) -> None:
     """Describe a checkpoint, a bundle or an engine."""
-    from txl_export.config import ModelConfig
-    from txl_export.inspection import inspect_path
+    from txl_export.model import ModelConfig
+    from txl_export.workflows.inspect import inspect_path
 
     facts = inspect_path(path, **loading)
     if as_json:

@@ -109,7 +109,7 @@ def parity(
     if plot:
         plot_parity(document, plot)
     if report.failure and save_failure:
-        from txl_export.engine.polygraphy_case import save_case
+        from txl_export.parity.polygraphy_case import save_case
 
         command = save_case(model.bundle, report.failure, save_failure, engine)
         note(f"To run the failing step again: {command}")

@@ -50,10 +50,10 @@ def run(
     """
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
-    from txl_export.outputs import Predictor, files
-    from txl_export.outputs.predictor import DOCUMENTS_AT_ONCE
     from txl_export.storage.atomic import new_file
     from txl_export.streams import load, sources
+    from txl_export.tasks import Predictor, files
+    from txl_export.tasks.predictor import DOCUMENTS_AT_ONCE
 
     if lines and (jsonl or field):
         raise click.UsageError("--lines is for plain text; leave it out for JSON Lines.")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from txl_export.bundle.contract import LENGTHS, SEEN, TOKEN_TYPES, Contract
+from txl_export.bundle.window import Window
 from txl_export.export.symbol import BOOL, INT32, Symbol, Symbols, concat, where
-from txl_export.kernels.window import Window
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ Products run in the weights' type. Norms, softmaxes, GELU, gates and the residua
 
 import math
 
-from txl_export.config import ModelConfig
 from txl_export.export.addresses import Addresses
 from txl_export.export.symbol import FLOAT, Symbol, Symbols
 from txl_export.export.weights import Weight
+from txl_export.model import ModelConfig
 
 
 def layer(

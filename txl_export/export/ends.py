@@ -1,9 +1,9 @@
 """The deployment form of what comes before the first layer and after the last."""
 
-from txl_export.config import Dense, ModelConfig
 from txl_export.export.addresses import Addresses
 from txl_export.export.deployment import activate, norm
 from txl_export.export.symbol import FLOAT, Symbol, Symbols, concat, where
+from txl_export.model import Dense, ModelConfig
 
 
 def first_values(config: ModelConfig, segment: Symbol, at: Addresses, w: Symbols) -> Symbol:

@@ -5,10 +5,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from txl_export.bundle.contract import Contract
-from txl_export.kernels.window import Window
-from txl_export.reference import TransformerXL
-from txl_export.reference.blocks import Gate
-from txl_export.reference.model import Layer
+from txl_export.bundle.window import Window
+from txl_export.model.reference import TransformerXL
+from txl_export.model.reference.blocks import Gate
+from txl_export.model.reference.model import Layer
 
 Tensors = dict[str, Tensor]
 

@@ -12,9 +12,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from txl_export.bundle import Contract, files
+from txl_export.bundle.window import Window
 from txl_export.export.fused_file import STRIP, FusedFile, Kind, int4_strips, padded, strips_of
 from txl_export.export.weights import Weight
-from txl_export.kernels.window import Window
 
 Weights = Mapping[str, Weight]
 

@@ -5,7 +5,7 @@
     directory   sorted by name: char name[68], u32 kind, rows, columns, u64 offset, bytes
 
 All is little-endian. An integer's value stands in place of its offset. A matrix's layout is in
-`kernels/cpu/kernels.h`, and is the same for every instruction set, so the file is mapped as it lies.
+`backends/cpu/kernels/kernels.h`, and is the same for every instruction set, so the file is mapped as it lies.
 """
 
 from __future__ import annotations

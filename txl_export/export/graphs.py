@@ -16,7 +16,7 @@ from txl_export.export.builder import GraphBuilder
 from txl_export.export.fused import write_fused
 from txl_export.export.lowering import CpuBuilder, CudaBuilder, PortableBuilder
 from txl_export.export.weights import Weight, WeightFile
-from txl_export.reference import TransformerXL
+from txl_export.model.reference import TransformerXL
 
 _OPSET = 18
 _INT4_OPSET = 21  # the first with 4-bit types

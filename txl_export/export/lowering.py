@@ -12,7 +12,7 @@ import onnx_ir as ir
 from txl_export.export.builder import GraphBuilder
 from txl_export.export.symbol import FLOAT, Operand, Symbol
 from txl_export.export.weights import Weight
-from txl_export.reference.quantization import INT4_BLOCK
+from txl_export.model.reference.quantization import INT4_BLOCK
 
 _ORT_DOMAIN = "com.microsoft"
 _BFLOAT16 = ir.DataType.BFLOAT16

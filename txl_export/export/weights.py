@@ -11,7 +11,7 @@ from torch import Tensor
 from txl_export.bundle.contract import Contract
 from txl_export.errors import InputError
 from txl_export.export.folding import Tensors
-from txl_export.reference import quantization
+from txl_export.model.reference import quantization
 
 _LAYER_MATRICES = ("project", "key", "value", "output", "expand", "contract")
 _ALWAYS_FP32 = ("_norm_scale", "_norm_shift", "output_bias", "_gate_branch_bias")

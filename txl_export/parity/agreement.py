@@ -12,7 +12,7 @@ import numpy as np
 from txl_export.backends import Backend
 from txl_export.bundle import Contract
 from txl_export.bundle.memory import Floats
-from txl_export.config import ModelConfig
+from txl_export.model import ModelConfig
 from txl_export.parity.against import OWN_TOLERANCE, OwnOutputs
 
 if TYPE_CHECKING:

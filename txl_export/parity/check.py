@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from txl_export.backends import Backend, open_backend
+from txl_export.backends import Backend
 from txl_export.backends.source import at_lengths_of, load_source
 from txl_export.backends.validation import check_ids
 from txl_export.bundle import Bundle, Contract, files
@@ -25,6 +25,7 @@ from txl_export.parity.recording import Recording
 from txl_export.parity.report import DIVERGENCE_LIMIT, MEMORY_TOLERANCES, TOLERANCES, ParityReport
 from txl_export.parity.scenario import Scenario
 from txl_export.progress import Progress, no_progress
+from txl_export.streams.registry import open_backend
 
 if TYPE_CHECKING:
     from txl_export.checkpoints import Checkpoint

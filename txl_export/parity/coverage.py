@@ -1,7 +1,7 @@
 """Which backends can run a bundle here, and which of its files each one runs."""
 
 from txl_export.backends import Backend
-from txl_export.backends.fused import obstacle
+from txl_export.backends.cpu import obstacle
 from txl_export.bundle import Bundle, files
 from txl_export.optional import installed
 

@@ -9,10 +9,10 @@ from txl_export.backends import Prediction
 from txl_export.backends.eager import EagerBackend
 from txl_export.bundle import Contract, Memory
 from txl_export.bundle.memory import Floats, Ints
+from txl_export.model.reference import TransformerXL
+from txl_export.model.reference.model import Layer
 from txl_export.parity.expected import Expected, by_layer
 from txl_export.parity.scenario import Scenario
-from txl_export.reference import TransformerXL
-from txl_export.reference.model import Layer
 
 
 def as_backend(model: TransformerXL, contract: Contract) -> EagerBackend:

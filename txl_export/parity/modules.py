@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from txl_export.bundle import Contract
+from txl_export.model.reference import TransformerXL
 from txl_export.parity.against import OwnOutputs
 from txl_export.parity.scenario import Scenario, random_ids
-from txl_export.reference import TransformerXL
 
 _LONGEST_SEGMENT, _MOST_TOKENS = 64, 8192
 

@@ -22,7 +22,7 @@ from txl_export.parity.scenario import Scenario
 from txl_export.progress import Progress, no_progress
 
 if TYPE_CHECKING:
-    from txl_export.reference import TransformerXL
+    from txl_export.model.reference import TransformerXL
 
 _COLUMNS, _STATES, _FEATURES = 16, 3, 32
 _LIKELY = "likely_"

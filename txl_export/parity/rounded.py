@@ -8,11 +8,11 @@ from torch import Tensor
 
 from txl_export.bundle import Contract
 from txl_export.bundle.memory import Floats, Ints
+from txl_export.model.reference import TransformerXL, quantization
 from txl_export.parity.expected import pieces
 from txl_export.parity.likely import LikelyText
 from txl_export.parity.live import as_backend, reference_outputs
 from txl_export.parity.scenario import Scenario, Segment, random_ids
-from txl_export.reference import TransformerXL, quantization
 from txl_export.streams import Sampler
 
 # The reference is slow token by token, so it writes many short samples at once, which are joined.

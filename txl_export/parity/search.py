@@ -13,11 +13,11 @@ import numpy as np
 
 from txl_export.bundle import Contract
 from txl_export.checkpoints import Checkpoint
-from txl_export.config import Activation, ModelConfig, weight_table
 from txl_export.errors import InputError
+from txl_export.model import Activation, ModelConfig, weight_table
+from txl_export.model.reference import TransformerXL
 from txl_export.parity.against import OwnOutputs
 from txl_export.parity.live import as_backend
-from txl_export.reference import TransformerXL
 
 Changes = dict[str, Any]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from txl_export.bundle.contract import NEW, Contract, TensorSpec
-from txl_export.bundle.engine import EngineManifest
 from txl_export.serving.protocol import INPUTS, OUTPUTS
+from txl_export.tensorrt.manifest import EngineManifest
 
 _TYPES = {
     "float32": "FP32",

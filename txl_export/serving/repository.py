@@ -12,17 +12,17 @@ from typing import Any, Literal
 
 import txl_export
 from txl_export import limits
-from txl_export.backends.registry import default_backend, open_backend
+from txl_export.backends.cpu.binding import LIBRARY, library_path
 from txl_export.bundle import Bundle, files
-from txl_export.bundle.engine import MANIFEST as ENGINE_MANIFEST
-from txl_export.bundle.engine import Engine
 from txl_export.bundle.integrity import describe_file
 from txl_export.bundle.manifest import holds_only, write_sealed
 from txl_export.errors import InputError
-from txl_export.kernels.cpu.binding import LIBRARY, library_path
 from txl_export.machine.onnx_runtime import GPU_PRECISIONS
 from txl_export.serving.configs import Batching, engine_config, onnx_config, python_config
 from txl_export.storage.atomic import new_folder
+from txl_export.streams.registry import default_backend, open_backend
+from txl_export.tensorrt.manifest import MANIFEST as ENGINE_MANIFEST
+from txl_export.tensorrt.manifest import Engine
 
 _MANIFEST, _FORMAT, _FORMAT_VERSION = "txl-export.json", "txl-export repository", 1
 _MAX_STREAMS, _MAX_IDLE_SECONDS = 1_000_000, 365 * 86_400

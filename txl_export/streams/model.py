@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike
 
-from txl_export.backends import Backend, open_backend
-from txl_export.bundle import Bundle
+from txl_export.backends import Backend
+from txl_export.bundle import Bundle, Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
 from txl_export.streams.controls import Controls
@@ -21,6 +21,7 @@ from txl_export.streams.corpus import Corpus, Document, open_corpus
 from txl_export.streams.cursor import NO_PROMPT, Cursor
 from txl_export.streams.generation import Completion, Generation
 from txl_export.streams.job import Job
+from txl_export.streams.registry import open_backend
 from txl_export.streams.runner import Piece, Runner, as_text, check_many
 from txl_export.streams.sampling import Sampler
 from txl_export.streams.scheduler import Scheduler
@@ -41,9 +42,12 @@ class Model:
         self.segment_len = bundle.contract.check_segment_len(segment_len)
         self.runner = Runner(bundle, backend, self.segment_len)
 
-    def stream(self, *, raw: bool | None = None) -> Stream:
-        """A fresh stream. `raw` says whether its text still needs splitting into words."""
-        return Stream(Cursor.fresh(self.runner, raw))
+    def stream(self, *, memory: Memory | None = None, raw: bool | None = None) -> Stream:
+        """A fresh stream, or one that starts with a copy of `memory`.
+
+        `raw` says whether its text still needs splitting into words.
+        """
+        return Stream(Cursor(self.runner, self.backend.pool.take(memory), raw))
 
     def restore(self, path: str | os.PathLike[str]) -> Stream:
         snapshot = Snapshot.load(Path(path), self.backend.contract, self.runner.model_id)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from txl_export.backends.backend import PooledBackend, cpu_device
+from txl_export.backends.backend import Backend, cpu_device
 from txl_export.backends.head import Head
 from txl_export.backends.ort.bank import Bank
 from txl_export.backends.ort.clusters import ClusterSessions
@@ -24,7 +24,7 @@ _STEPS_BEFORE_SHRINKING = 8
 _MOST_VACANT = 1 / 8  # of a bank that isn't stepping
 
 
-class OrtBackend(PooledBackend):
+class OrtBackend(Backend):
     """Runs body.onnx, and then only those clusters of the vocabulary that are needed.
 
     With `whole`, it runs model.onnx instead, as any other host of the bundle would.

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from txl_export import limits
-from txl_export.backends.backend import PooledBackend
+from txl_export.backends.backend import Backend
+from txl_export.backends.cuda.driver import find_gpu
 from txl_export.backends.ort.clusters import ClusterSessions
 from txl_export.backends.ort.device import CUDA
 from txl_export.backends.ort.device_pool import DevicePool
@@ -16,15 +17,14 @@ from txl_export.backends.ort.session import open_session
 from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.integrity import digest_of
 from txl_export.errors import UnavailableError
-from txl_export.machine.cuda import find_gpu
 from txl_export.machine.onnx_runtime import GPU_PRECISIONS, load_onnxruntime
-from txl_export.machine.tensorrt import TENSORRT, load_library
 from txl_export.optional import installed
+from txl_export.tensorrt.libraries import TENSORRT, load_library
 
 _PROFILED_BATCH = 64
 
 
-class OrtGpuBackend(PooledBackend):
+class OrtGpuBackend(Backend):
     """Runs body_gpu.onnx, and then only those clusters of the vocabulary that are needed."""
 
     on_gpu = True

@@ -13,8 +13,8 @@ from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.recorded import describe
 from txl_export.checkpoints.settings import Options, Settings, build_config
 from txl_export.checkpoints.vocabulary import training_tokenizer
-from txl_export.config import ModelConfig
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig
 
 NAME = "authors-tensorflow"
 

@@ -13,8 +13,8 @@ from txl_export.checkpoints.formats.nests import walk
 from txl_export.checkpoints.formats.pickles import fields_of
 from txl_export.checkpoints.settings import Options, build_config, settings_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer, find_vocabulary
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig, weight_table
 from txl_export.storage.jsonfile import check_format
 
 NAME = "txl-export"

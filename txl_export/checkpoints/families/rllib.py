@@ -13,8 +13,8 @@ from txl_export.checkpoints.contents import Contents, json_in
 from txl_export.checkpoints.families.rllib_spaces import agent_task
 from txl_export.checkpoints.formats.pickles import fields_of
 from txl_export.checkpoints.settings import Options, Settings, build_config
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
+from txl_export.model import ModelConfig, weight_table
 
 NAME = "rllib"
 

@@ -11,9 +11,9 @@ from txl_export.checkpoints.claims import Claims, Plan, Reader, joined
 from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.settings import Options, Settings, build_config, settings_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer, hugging_face_vocabulary
-from txl_export.config import ModelConfig, weight_table
 from txl_export.errors import InputError
-from txl_export.reference.attention import inverse_frequencies
+from txl_export.model import ModelConfig, weight_table
+from txl_export.model.reference.attention import inverse_frequencies
 
 NAME = "xlnet"
 

@@ -1,1 +1,0 @@
-"""The fused operator and the layers around it, in C++. `txl.h` is its interface."""

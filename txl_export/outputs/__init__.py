@@ -1,6 +1,0 @@
-"""Running models that have no vocabulary head: classifiers, taggers, encoders and agents."""
-
-from txl_export.outputs.agent import Agent, Decision
-from txl_export.outputs.predictor import Predictor, Result
-
-__all__ = ["Agent", "Decision", "Predictor", "Result"]

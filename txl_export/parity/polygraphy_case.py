@@ -1,0 +1,129 @@
+"""Saves a parity failure so that `polygraphy run` can reproduce it without this package's loop."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from txl_export.bundle import Bundle, Memory, files
+from txl_export.bundle.contract import LENGTHS, SEEN, TOKEN_TYPES
+from txl_export.bundle.memory import to_rings
+from txl_export.errors import InputError
+from txl_export.optional import require
+from txl_export.parity import Failure
+from txl_export.storage import atomic
+from txl_export.tensorrt.libraries import RTX
+from txl_export.tensorrt.manifest import TARGETS, Engine
+from txl_export.tensorrt.trtexec import aliasing_gap
+
+Tensors = dict[str, NDArray[Any]]
+
+INPUTS, OUTPUTS, SCRIPT = "inputs.json", "reference.json", "load_inputs.py"
+
+# Polygraphy runs a data loader's script before it deserializes, which is when the plugin is needed.
+_SCRIPT = '''"""Registers the attention plugin, and gives Polygraphy the failing step."""
+
+import {library}
+from polygraphy.json import load_json
+
+{registration}
+
+
+def load_data():
+    return load_json({inputs!r})
+'''
+_PYTHON_FORM = "from txl_export.tensorrt.plugin import register\n\nregister({library})"
+_CPP_FORM = "{library}.get_plugin_registry().load_library({path!r})"
+
+
+def save_case(
+    bundle: Bundle,
+    failure: Failure,
+    folder: str | os.PathLike[str],
+    engine: Engine | str | os.PathLike[str] | None = None,
+) -> str:
+    """Write the step's inputs and the reference's outputs, and return the command to run."""
+    require("polygraphy", "saving a Polygraphy case")
+    from polygraphy.comparator import RunResults
+    from polygraphy.json import to_json
+
+    folder, contract = Path(folder), bundle.contract
+    if contract.memory_dtype == "bfloat16":
+        raise InputError("Polygraphy's files can't hold NumPy bf16 memories; reproduce it in fp16")
+    memories = failure.memories()
+    if len(memories[0].tensors) != len(contract.memory_names):
+        raise InputError(
+            "eager's memories don't fit this bundle's graph, so Polygraphy can't run its step; "
+            "drop --save-failure, or choose another backend"
+        )
+    built = engine if engine is None or isinstance(engine, Engine) else Engine(engine)
+    if built and (gap := aliasing_gap(built)):
+        raise InputError(f"Polygraphy can't run this engine: {gap}")
+    feeds, expected = _unpadded_steps(bundle, failure, memories)
+    if built and any(spec.name == TARGETS for spec in built.inputs):
+        for feed in feeds:
+            feed[TARGETS] = np.zeros(feed[contract.input].shape[:2], np.int64)
+
+    texts = {INPUTS: to_json(feeds)}
+    command = ["polygraphy", "run"]
+    if built is None:
+        command += [str(bundle.path(files.MODEL)), "--onnxrt"]
+    else:
+        command += [str(built.whole_file()), "--model-type", "engine", "--trt"]
+    if built and (built.manifest.needs_python or built.plugin_library):
+        texts[SCRIPT] = _script(built, folder / INPUTS)
+        command += ["--data-loader-script", str(folder / SCRIPT)]
+    else:
+        command += ["--load-inputs", str(folder / INPUTS)]
+    if expected:
+        results = RunResults()
+        results.add(expected, runner_name="reference")
+        texts[OUTPUTS] = to_json(results)
+        command += ["--load-outputs", str(folder / OUTPUTS), "--check-error-stat", "mean"]
+        command += ["--atol", str(failure.tolerance), "--rtol", "0"]
+
+    for name, text in texts.items():
+        with atomic.new_file(folder / name) as draft:
+            draft.write_text(text, encoding="utf-8")
+    for_rtx = built is not None and built.manifest.library == RTX
+    return "POLYGRAPHY_USE_TENSORRT_RTX=1 " * for_rtx + shlex.join(command)
+
+
+def _script(engine: Engine, inputs: Path) -> str:
+    library = engine.manifest.library
+    if engine.plugin_library:
+        registration = _CPP_FORM.format(library=library, path=str(engine.plugin_library.resolve()))
+    else:
+        registration = _PYTHON_FORM.format(library=library)
+    return _SCRIPT.format(library=library, registration=registration, inputs=str(inputs.resolve()))
+
+
+def _unpadded_steps(
+    bundle: Bundle, failure: Failure, memories: list[Memory]
+) -> tuple[list[Tensors], list[Tensors]]:
+    """Inputs and expected outputs. Polygraphy would compare padding too, so rows go one by one."""
+    contract, expected = bundle.contract, failure.expected()
+    feeds, outputs = [], []
+    for row in np.flatnonzero(failure.lengths):
+        length, memory = failure.lengths[row], memories[row]
+        rings = to_rings(contract, [memory], contract.capacity)
+        feeds.append(
+            {
+                contract.input: failure.inputs[row, None, :length],
+                LENGTHS: np.array([[length]], np.int64),
+                SEEN: np.array([[memory.seen]], np.int64),
+                **dict(zip(contract.memory_names, rings, strict=True)),
+            }
+        )
+        if contract.config.token_types:
+            types = failure.token_types
+            feeds[-1][TOKEN_TYPES] = (
+                np.zeros((1, length), np.int64) if types is None else types[row, None, :length]
+            )
+        outputs.append({name: values[row, None, :length] for name, values in expected.items()})
+    return feeds, outputs if expected else []

@@ -1,1 +1,0 @@
-"""Where programs that load an engine themselves find the plugin."""

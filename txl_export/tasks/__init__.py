@@ -1,0 +1,6 @@
+"""Running models that have no vocabulary head: classifiers, taggers, encoders and agents."""
+
+from txl_export.tasks.agent import Agent, Decision
+from txl_export.tasks.predictor import Predictor, Result
+
+__all__ = ["Agent", "Decision", "Predictor", "Result"]

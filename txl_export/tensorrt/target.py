@@ -1,0 +1,97 @@
+"""Which builder makes an engine for which chip, and which kinds of attention are worth building."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from txl_export.backends.cuda.driver import find_gpu
+from txl_export.bundle import Contract
+from txl_export.bundle.operator import obstacle
+from txl_export.errors import InputError, UnavailableError
+from txl_export.optional import PackageError, installed
+from txl_export.tensorrt.builders import RTX_CHIPS, builder_for, install_command, precisions_of
+from txl_export.tensorrt.libraries import RTX, TENSORRT, TITLES, installed_libraries
+
+ATTENTIONS = ("auto", "plugin", "native")
+LIBRARIES = {"tensorrt": TENSORRT, "rtx": RTX}
+
+
+@dataclass(frozen=True)
+class Target:
+    library: str
+    sm: int | None  # None: TensorRT-RTX's engine for all its chips from Ampere on
+    gpu: str | None  # this machine's GPU, if the engine is for it
+
+
+def builder_installed() -> bool:
+    """Whether `build_engine` has a builder that works on this machine."""
+    try:
+        choose_target(None, None)
+    except UnavailableError:
+        return False
+    return True
+
+
+def choose_target(library: str | None, sm: int | None, profile_sm: int | None = None) -> Target:
+    """The chip is `sm`, or else this machine's, or else the one that the profile is for."""
+    if library is not None and library not in LIBRARIES:
+        raise InputError(f"library is {library!r}; give one of {', '.join(LIBRARIES)}")
+    gpu, present = find_gpu(), installed_libraries()
+    sm = sm or (gpu.sm if gpu else profile_sm)
+    local = gpu if gpu is not None and sm == gpu.sm else None
+    name = LIBRARIES[library] if library else builder_for(sm, local is not None, present)
+    if name == TENSORRT and local is None:
+        here = f"this one is SM {gpu.sm}" if gpu else "none is usable here (see: txl-export doctor)"
+        raise UnavailableError(
+            f"TensorRT builds only for the GPU that it runs on, and {here}; "
+            "build on the target, or give --library rtx"
+        )
+    if name == RTX and sm is not None and sm not in RTX_CHIPS:
+        remedy = (
+            "give --library tensorrt" if local
+            else f"give one of {', '.join(map(str, RTX_CHIPS))}, or build on that GPU with TensorRT"
+        )  # fmt: skip
+        raise InputError(f"TensorRT-RTX doesn't build for SM {sm}; {remedy}")
+    needs = "building an engine" if local else "building an engine without its GPU"
+    if name not in present:
+        raise PackageError(f"{needs} needs {TITLES[name]}", install_command(name, gpu))
+    if not installed("polygraphy"):
+        raise PackageError(f"{needs} needs Polygraphy", "pip install polygraphy")
+    return Target(name, sm, local.name if local else None)
+
+
+def choose_attentions(
+    attention: str, contract: Contract, target: Target, aot: bool, plugin_library: bool = False
+) -> tuple[list[str], list[str]]:
+    """The kinds to build, and notes that tell the user what was left out."""
+    if attention not in ATTENTIONS:
+        raise InputError(f"attention is {attention!r}; give one of {', '.join(ATTENTIONS)}")
+    if contract.precision not in precisions_of(target.library, target.sm):
+        raise InputError(
+            f"{TITLES[target.library]} has no {contract.precision} arithmetic for SM {target.sm}; "
+            "export with --precision fp16"
+        )
+    if plugin_library:
+        if aot or attention == "native":
+            other = "--aot" if aot else "--attention native"
+            raise InputError(f"--plugin-library and {other} exclude each other; drop one")
+        attention = "plugin"
+    if attention == "native":
+        return ["native"], []
+    reason, remedy = obstacle(contract, target.sm), "give --attention native"
+    failure: type[InputError | UnavailableError] = InputError
+    if reason is None and not installed("triton"):
+        reason, remedy = "compiling the plugin needs Triton", "run: pip install triton"
+        failure = UnavailableError
+    elif reason is None and aot and target.library == RTX:
+        reason, remedy = "TensorRT-RTX has no ahead-of-time plugins", "use TensorRT, or drop --aot"
+        failure = UnavailableError
+    if attention == "plugin":
+        if reason:
+            raise failure(f"{reason}; {remedy}")
+        return ["plugin"], []
+    if reason is None and target.gpu is None:
+        reason = "choosing the plugin takes a timing on the target GPU"
+    return (
+        (["native"], [f"Attention is native: {reason}."]) if reason else (["native", "plugin"], [])
+    )

@@ -1,0 +1,1 @@
+"""The commands that span the tiers: each writes or examines something, and checks the result."""

@@ -1,0 +1,187 @@
+"""`build`: make each candidate engine, try it if its GPU is here, and keep the best."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import shlex
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from txl_export.bundle import Bundle, files
+from txl_export.errors import CheckError, InputError, UnavailableError
+from txl_export.limits import check_range
+from txl_export.optional import require
+from txl_export.progress import StageProgress, no_stages
+from txl_export.storage import atomic
+from txl_export.tensorrt.body import body_obstacle
+from txl_export.tensorrt.builder import BuildJob, run_build
+from txl_export.tensorrt.child import run_in_child
+from txl_export.tensorrt.libraries import TENSORRT
+from txl_export.tensorrt.manifest import Engine
+from txl_export.tensorrt.profiles import PARITY_BATCH, BuildProfile, load_profile
+from txl_export.tensorrt.target import Target, choose_attentions, choose_target
+from txl_export.workflows.trial import Trial, run_trial
+
+PARTS = ("all", "body", "whole")
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    engine: Engine
+    trials: list[Trial]  # empty without the GPU
+    notes: list[str]
+    verify_command: str
+    seconds: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.engine.to_dict() | {
+            "trials": [asdict(trial) for trial in self.trials],
+            "notes": self.notes,
+            "verify_command": self.verify_command,
+            "seconds": self.seconds,
+        }
+
+
+def build_engine(
+    bundle: Bundle | str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    attention: str = "auto",
+    sm: int | None = None,
+    profile: BuildProfile | str | os.PathLike[str] = "default",
+    library: str | None = None,
+    aot: bool = False,
+    timing_cache: str | os.PathLike[str] | None = None,
+    parts: str = "all",
+    plugin_library: str | os.PathLike[str] | None = None,
+    in_place: bool = True,
+    force: bool = False,
+    progress: StageProgress = no_stages,
+) -> BuildResult:
+    """Write an engine folder. With the target GPU here, only an engine that passes parity is kept.
+
+    `parts` is "body" for our own backend, "whole" for other programs, or "all". With `in_place`
+    off, the whole engine's plugin copies its rings, for a program that binds outputs apart.
+    """
+    started, output = time.perf_counter(), Path(output)
+    bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
+    profile = profile if isinstance(profile, BuildProfile) else load_profile(profile)
+    if parts not in PARTS:
+        raise InputError(f"parts is {parts!r}; give one of {', '.join(PARTS)}")
+    if aot and not in_place:
+        raise InputError(
+            "an ahead-of-time plugin always works in place; drop --aot or --no-in-place"
+        )
+    profile.shapes(
+        bundle.contract, whole=parts != "body"
+    )  # refuses sizes that can't be built, before any work
+    target = choose_target(
+        library, None if sm is None else check_range("sm", sm, 70, 999), profile.sm
+    )
+    attentions, notes = choose_attentions(
+        attention, bundle.contract, target, aot, plugin_library is not None
+    )
+    wanted = ("whole", "body") if parts == "all" else (parts,)
+    if "body" in wanted and (reason := body_obstacle(target.sm)):
+        if parts == "body":
+            raise UnavailableError(f"{reason}; give --parts whole")
+        wanted = ("whole",)
+        notes.append(f"Only the whole engine was built: {reason}.")
+    if profile.ignored_keys:
+        notes.append(f"The profile's unknown keys were ignored: {', '.join(profile.ignored_keys)}.")
+    if profile.max_batch < PARITY_BATCH:
+        notes.append(f"The engine takes batches up to {PARITY_BATCH}, which parity needs.")
+    require("onnx_ir", "building an engine", "onnx onnx-ir")
+    bundle.path(files.MODEL)
+    cache = _timing_cache(target, Path(timing_cache) if timing_cache else None)
+    plugin = Path(plugin_library).absolute() if plugin_library else None
+    command = shlex.join(["txl-export", "parity", str(bundle.folder), "--engine", str(output)])
+
+    with atomic.new_folder(output, force=force, is_ours=Engine.is_engine) as draft:
+        jobs = [
+            BuildJob(
+                bundle, draft / kind, target, kind, aot, profile, cache, wanted, plugin, in_place
+            )
+            for kind in attentions
+        ]
+        if target.gpu is None:
+            _build(jobs[0], progress)
+            trials, kept = [], jobs[0].attention
+            verification = f"not verified; on the target GPU, run: {command}"
+        else:
+            trials = [_build_and_try(job, progress, alone=len(jobs) == 1) for job in jobs]
+            best = _fastest(trials)
+            kept, verification = best.attention, f"on {target.gpu}: {best.summary}"
+            notes += [
+                f"{t.attention.title()} attention was dropped: {t.summary}"
+                for t in trials
+                if not t.passed
+            ]
+        manifest = Engine(draft / kept).manifest
+        for name in manifest.file_names:
+            (draft / kept / name).rename(draft / name)
+        for job in jobs:
+            shutil.rmtree(job.folder)
+        Engine.seal(
+            draft, dataclasses.replace(manifest, verified=bool(trials), verification=verification)
+        )
+    return BuildResult(Engine(output), trials, notes, command, time.perf_counter() - started)
+
+
+def _build(job: BuildJob, progress: StageProgress) -> None:
+    job.folder.mkdir()
+    run_in_child(run_build, job, job.target.library, _labelled(job, progress))
+
+
+def _build_and_try(job: BuildJob, progress: StageProgress, *, alone: bool) -> Trial:
+    """One candidate's failure leaves the other its chance."""
+    try:
+        _build(job, progress)
+        return run_in_child(
+            run_trial, (job.bundle, job.folder), job.target.library, _labelled(job, progress)
+        )
+    except (CheckError, UnavailableError) as error:
+        if alone:
+            raise
+        return Trial(job.attention, False, str(error))
+
+
+def _fastest(trials: list[Trial]) -> Trial:
+    if not any(trial.passed for trial in trials):
+        reasons = "; ".join(f"{trial.attention}: {trial.summary}" for trial in trials)
+        raise CheckError(
+            f"no engine passed, so none was written ({reasons}); try a higher precision"
+        )
+    return min((trial for trial in trials if trial.passed), key=lambda trial: trial.p50_ms or 0)
+
+
+def _labelled(job: BuildJob, progress: StageProgress) -> StageProgress:
+    return lambda stage, done, total: progress(f"{job.attention} attention: {stage}", done, total)
+
+
+def _timing_cache(target: Target, given: Path | None) -> Path | None:
+    """TensorRT refuses a cache from another version or GPU, so each pair has its own."""
+    if target.library != TENSORRT:
+        if given:
+            raise InputError("TensorRT-RTX times nothing while it builds; drop --timing-cache")
+        return None
+    if given is None:
+        version = require(TENSORRT, "building an engine").__version__
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        name = re.sub(r"[^\w.]+", "-", f"{version} {target.gpu}")
+        path = home / "txl-export" / f"{name}.timing"
+    else:
+        path = given
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if os.access(path.parent, os.W_OK) and not path.is_dir():
+        return path
+    if given:
+        raise InputError(f"can't write the timing cache {given}; name a file that you can write to")
+    return None  # a read-only home only makes the next build slower

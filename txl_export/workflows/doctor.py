@@ -1,0 +1,181 @@
+"""What is installed, what will work on this machine, and the command that mends each gap."""
+
+from __future__ import annotations
+
+import functools
+import platform
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from typing import Any
+
+from txl_export.backends.cpu.binding import instruction_sets
+from txl_export.backends.cuda.driver import Gpu, require_gpu
+from txl_export.bundle.operator import OLDEST_SM
+from txl_export.errors import UnavailableError
+from txl_export.optional import PackageError, installed
+from txl_export.tensorrt import builders
+from txl_export.tensorrt.libraries import TENSORRT, TITLES, installed_libraries
+from txl_export.version import VERSION
+from txl_export.workflows import probes
+from txl_export.workflows.probes import Check, Gap, probe
+
+_LISTED = (
+    "numpy", "torch", "onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu",
+    "tensorrt", "tensorrt-rtx", "polygraphy", "triton", "cuda-bindings",
+)  # fmt: skip
+_COMPILE_FUSED = "pip install ziglang && python -m txl_export.backends.cpu.compiler"
+
+
+@dataclass(frozen=True)
+class Capability:
+    name: str
+    works: bool
+    problem: str | None = None
+    remedy: str | None = None
+    detail: str | None = None  # of one that works, such as its instruction set
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    system: dict[str, str]
+    gpu: dict[str, Any] | None
+    packages: dict[str, str | None]
+    capabilities: list[Capability]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def diagnose() -> Diagnosis:
+    packages = {name: _version(name) for name in _LISTED}
+    gpu, no_gpu, no_driver = _find_gpu()
+    sm, cuda_12 = gpu.sm if gpu else None, builders.has_cuda_12(gpu)
+    library = builders.builder_for(sm, gpu is not None, installed_libraries())
+
+    def has_gpu() -> Gap | None:
+        return no_gpu
+
+    def has_driver() -> Gap | None:
+        """PyTorch and ONNX Runtime reach the GPU without cuda-bindings."""
+        return no_driver
+
+    def one_runtime() -> Gap | None:
+        if not (packages["onnxruntime"] and packages["onnxruntime-gpu"]):
+            return None
+        remedy = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        return Gap("onnxruntime and onnxruntime-gpu overwrite each other", remedy)
+
+    def recent_gpu() -> Gap | None:
+        if gpu is None or gpu.sm >= OLDEST_SM:
+            return None
+        return Gap(f"{gpu.name} is older than Ampere", "txl-export build --attention native")
+
+    install = builders.install_command(library, gpu)
+    engines = [_modules(install, library), probe(install, builders.try_builder, library, bool(gpu))]
+    builder = [
+        *engines,
+        _modules("pip install polygraphy", "polygraphy"),
+        _modules("pip install onnx onnx-ir", "onnx_ir"),
+    ]
+    triton = _modules("pip install triton", "triton")
+    torch = _modules("pip install torch", "torch")
+    torch_cuda = [has_driver, torch, probe(_torch_remedy(cuda_12), probes.torch_sees_gpu)]
+    on_cpu = [_modules("pip install onnxruntime", "onnxruntime"), one_runtime]
+    on_cuda = [has_driver, *on_cpu, _provider("CUDA", _cuda_provider_remedy(cuda_12))]
+    checks: dict[str, list[Check]] = {
+        "export": [_modules("pip install torch onnx onnx-ir", "torch", "onnx", "onnx_ir"), *on_cpu],
+        "backend fused": [probe(_COMPILE_FUSED, probes.fused_library)],
+        "backend onnxruntime": [
+            *on_cpu,
+            _provider("CPU", "pip install --force-reinstall onnxruntime"),
+        ],
+        "backend eager": [torch],
+        "build, native attention": builder,
+        "build, plugin attention": [*builder, triton, recent_gpu],
+        "backend tensorrt": [has_gpu, *engines],
+        "backend fused-cuda": [*torch_cuda, triton, recent_gpu],
+        "backend onnxruntime-cuda": on_cuda,
+        "backend onnxruntime-tensorrt": [
+            *on_cuda,
+            _provider("Tensorrt", builders.install_command(TENSORRT, gpu)),
+        ],
+        "backend eager-cuda": torch_cuda,
+    }
+    gaps = _first_gaps(checks)
+    details = {"build, native attention": _builder_detail(library, sm)}
+    if gaps["backend fused"] is None:
+        details["backend fused"] = f"on {instruction_sets()[0]}"
+    capabilities = [
+        Capability(name, False, **asdict(gap))
+        if gap
+        else Capability(name, True, detail=details.get(name))
+        for name, gap in gaps.items()
+    ]
+    system = {
+        "txl-export": VERSION,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+    }
+    described = {"name": gpu.name, "sm": gpu.sm, "driver_cuda": gpu.cuda_version} if gpu else None
+    return Diagnosis(system, described, packages, capabilities)
+
+
+def _first_gaps(checks: dict[str, list[Check]]) -> dict[str, Gap | None]:
+    """A capability's first gap is the one to mend. A check that several share runs once."""
+    outcome = functools.cache(lambda check: check())
+    return {name: next(filter(None, map(outcome, steps)), None) for name, steps in checks.items()}
+
+
+def _builder_detail(library: str, sm: int | None) -> str:
+    chips = sm or ", ".join(map(str, builders.RTX_CHIPS))
+    precisions = f", in {', '.join(builders.precisions_of(library, sm))}" if sm else ""
+    return f"{TITLES[library]} for SM {chips}{precisions}"
+
+
+def _cuda_provider_remedy(cuda_12: bool) -> str:
+    if builders.is_jetson():
+        return "PyPI has no onnxruntime-gpu for Jetson, so build an engine"
+    return f"pip install 'onnxruntime-gpu[cuda,cudnn]{'<1.27' * cuda_12}'"
+
+
+def _torch_remedy(cuda_12: bool) -> str:
+    if builders.is_jetson():
+        return "install NVIDIA's PyTorch for this JetPack"
+    return (
+        "install PyTorch's build for CUDA 12" if cuda_12 else "pip install --force-reinstall torch"
+    )
+
+
+def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:
+    """The GPU, what keeps us from it, and what keeps every other library from it too."""
+    try:
+        return require_gpu(), None, None
+    except UnavailableError as error:
+        if not shutil.which("nvidia-smi") and not builders.is_jetson():
+            gap = Gap("no NVIDIA driver was found", "use a machine with an NVIDIA GPU")
+        elif isinstance(error, PackageError):
+            return None, Gap(error.problem, error.command), None
+        else:
+            gap = Gap("the driver found no usable GPU", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        return None, gap, gap
+
+
+def _version(package: str) -> str | None:
+    for name in (package, f"{package}-cu12", f"{package}-cu13"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
+
+
+def _modules(remedy: str, *modules: str) -> Check:
+    def check() -> Gap | None:
+        absent = [module for module in modules if not installed(module)]
+        return Gap(f"{absent[0]} is not installed", remedy) if absent else None
+
+    return check
+
+
+def _provider(prefix: str, remedy: str) -> Check:
+    return probe(remedy, probes.open_provider, f"{prefix}ExecutionProvider")
