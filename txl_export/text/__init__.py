@@ -4,6 +4,7 @@ from txl_export.text.byte_pairs import BytePairTokenizer
 from txl_export.text.characters import CharacterTokenizer
 from txl_export.text.corpora import CORPORA
 from txl_export.text.events import EventTokenizer
+from txl_export.text.files import TextFile
 from txl_export.text.hugging_face import HuggingFaceTokenizer
 from txl_export.text.raw_bytes import ByteTokenizer
 from txl_export.text.stored import tokenizer_from_dict
@@ -19,6 +20,7 @@ __all__ = [
     "Encoder",
     "EventTokenizer",
     "HuggingFaceTokenizer",
+    "TextFile",
     "Tokenizer",
     "WordTokenizer",
     "tokenizer_from_dict",

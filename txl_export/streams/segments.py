@@ -1,0 +1,130 @@
+"""The one loop that steps a model over sequences, a segment at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from txl_export.backends import Distribution
+from txl_export.backends.pool import Pool, Slot
+from txl_export.bundle.memory import Floats, Ints
+from txl_export.errors import CheckError
+
+Want = Literal["nothing", "nll", "hidden", "log_probs"]
+
+_MOST_BEGUN = 16_384  # finished rows that may wait behind one long one
+
+
+class Sliceable(Protocol):
+    """An array, or anything else that gives one for each slice, such as ids in a file."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> NDArray[Any]: ...
+
+
+@dataclass(eq=False)
+class Row:
+    """One sequence of checked inputs. A subclass may override `add`, to keep less than all."""
+
+    inputs: Sliceable  # ids [n], or vectors [n, width]
+    targets: Sliceable | None = None  # for "nll": the id that follows each of the first inputs
+    token_types: Ints | None = None
+    slot: Slot | None = None  # the memory to start from, which it advances; None is a fresh one
+    keep: bool = False  # whether the slot and the next token's distribution are wanted afterwards
+    read: int = 0
+    parts: list[Floats] = field(default_factory=list)
+    upcoming: Callable[[], Distribution] | None = None
+
+    @property
+    def left(self) -> int:
+        return len(self.inputs) - self.read
+
+    def add(self, values: Floats) -> None:
+        """Takes one segment's values, which start at `self.read`."""
+        self.parts.append(values.copy())
+
+
+AnyRow = TypeVar("AnyRow", bound=Row)
+
+
+def read_rows(
+    pool: Pool, rows: Iterable[AnyRow], segment_len: int, want: Want, batch: int
+) -> Iterator[AnyRow]:
+    """Reads `batch` rows at a time, starting the next as each ends, and yields them in order.
+
+    Each row is cut at multiples of `segment_len`, so its neighbours never change its results.
+    """
+    waiting, begun = iter(rows), deque[AnyRow]()
+    active: list[AnyRow] = []
+    while True:
+        while len(active) < batch and len(begun) < _MOST_BEGUN and (row := next(waiting, None)):
+            begun.append(row)
+            if row.left:
+                active.append(row)
+        if not begun:
+            return
+        if active:
+            read_segment(pool, active, segment_len, want)
+            active = [row for row in active if row.left]
+        while begun and not begun[0].left:
+            yield begun.popleft()
+
+
+def read_segment(pool: Pool, rows: Sequence[Row], segment_len: int, want: Want) -> None:
+    """Steps the model once, over the next segment of each row."""
+    spans = [slice(row.read, row.read + segment_len) for row in rows]
+    segment, lengths = pad([row.inputs[span] for row, span in zip(rows, spans, strict=True)])
+    width, counts, targets, types = segment.shape[1], lengths.tolist(), None, None
+    if want == "nll":
+        targets, scored = _column([row.targets for row in rows], spans, width)
+    if any(row.token_types is not None for row in rows):
+        types, _ = _column([row.token_types for row in rows], spans, width)
+    slots = []
+    for row in rows:
+        row.slot = row.slot or pool.take()
+        slots.append(row.slot)
+    prediction = pool.step(slots, segment, lengths, targets, types)
+    if want == "nll" and scored.any():
+        for row, losses, count in zip(rows, prediction.nll(), scored.tolist(), strict=True):
+            row.add(losses[:count])
+    elif want == "hidden":
+        for row, states, count in zip(rows, prediction.hidden(), counts, strict=True):
+            row.add(states[:count])
+    for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
+        if want == "log_probs":
+            row.add(prediction.log_probs(index, slice(count)))
+        if count == row.left and not row.keep:
+            row.slot = None
+        elif count == row.left and pool.contract.output == "log_probs":
+            row.upcoming = prediction.next_token_later(index)
+        row.read += count
+
+
+def pad(parts: Sequence[NDArray[Any]], width: int | None = None) -> tuple[NDArray[Any], Ints]:
+    """Returns the parts as the rows of a zero-padded batch, and each row's length."""
+    lengths = [len(part) for part in parts]
+    padded = np.zeros((len(parts), width or max(lengths), *parts[0].shape[1:]), parts[0].dtype)
+    for row, part in enumerate(parts):
+        padded[row, : len(part)] = part
+    return padded, np.array(lengths, np.int64)
+
+
+def check_finite(values: Floats) -> Floats:
+    if not np.isfinite(values).all():
+        raise CheckError(
+            "a result is not finite; run txl-export parity on this backend, or use a higher precision"
+        )
+    return values
+
+
+def _column(
+    arrays: Sequence[Sliceable | None], spans: Sequence[slice], width: int
+) -> tuple[Ints, Ints]:
+    pairs = zip(arrays, spans, strict=True)
+    return pad([np.empty(0, np.int64) if ids is None else ids[span] for ids, span in pairs], width)
