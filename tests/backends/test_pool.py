@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.bundles import Rows, tiny_bundle
 from tests.fused.running import (
     LONGEST,
     pieces_for,
@@ -20,7 +21,7 @@ from tests.fused.running import (
 from txl_export import InputError, Model, limits, load
 from txl_export.backends import pool as pool_module
 from txl_export.backends.eager import EagerBackend
-from txl_export.backends.ort import bank
+from txl_export.backends.ort import cpu as bank
 from txl_export.streams.registry import open_backend
 
 NAMES = ["fused", "onnxruntime", "eager"]
@@ -171,3 +172,19 @@ def test_a_saved_state_moves_between_backends(names, precision, tmp_path):
     np.testing.assert_allclose(
         moved, stream.score(range(40)), atol=1e-4 if precision == "fp32" else 0.1
     )
+
+
+@pytest.mark.parametrize("name", ["fused", "onnxruntime", "onnxruntime-whole", "eager"])
+@pytest.mark.parametrize("before", [0, 3, 30])
+def test_a_step_can_be_undone(name, before):
+    bundle, checkpoint = tiny_bundle(zero_start=True)
+    eager = name == "eager" and EagerBackend(checkpoint.model(), bundle.contract, 1)
+    rows, ids = Rows(eager or load(bundle, name).backend, 2), np.arange(8)[None]
+    for token in range(before):
+        rows.step([[token]] * 2)
+    rows.pool.step(rows.slots[:1], ids + 9, np.array([8]))
+    for slot in rows.slots:  # the second one's step never began
+        rows.pool.rewind(slot, before)
+    for length in 1, 2, 8:
+        first, second = rows.step(ids[[0, 0], :length], ids[[0, 0], :length]).nll()
+        np.testing.assert_allclose(first, second, atol=1e-5)

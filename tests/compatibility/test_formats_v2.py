@@ -22,7 +22,7 @@ from txl_export import (
     load,
     load_checkpoint,
 )
-from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.backend import FusedBackend
 from txl_export.backends.cpu.binding import instruction_sets, library_path
 from txl_export.tensorrt import manifest as engine
 

@@ -13,7 +13,7 @@ from txl_export.backends.eager import EagerBackend
 from txl_export.backends.ort.session import open_session
 from txl_export.bundle import Bundle, Contract
 from txl_export.bundle.manifest import Source
-from txl_export.export.graphs import write_graphs
+from txl_export.export.weights import write_model
 from txl_export.streams.registry import open_backend
 
 FREE = {"same_length": False}
@@ -44,7 +44,7 @@ def exported(changes, max_segment_len=8, **form):
     model, folder = tiny_checkpoint(segment_len=1, **changes).model(), scratch_folder()
     form |= {"max_segment_len": max_segment_len, "output": "hidden"}
     contract = dataclasses.replace(Contract.default(model.config), **form)
-    write_graphs(model, contract, folder)
+    write_model(model, contract, "", folder, "onnx")
     return Bundle.seal(folder, contract, Source("txl-export", "tiny", "", "given")), model
 
 
@@ -108,17 +108,28 @@ def test_segments_of_one_token(kind):
     assert error_of(open_backend(bundle, "onnxruntime"), model, steps=60) < ERRORS["fp32"]
 
 
-@pytest.mark.parametrize("memory", ["kv", "hidden"])
-def test_the_gpus_body_is_the_same_function_with_a_fixed_ring(memory):
-    bundle, _ = exported(XLNET, memory=memory)
-    nodes = onnx.load(bundle.folder / "body_gpu.onnx").graph.node
-    assert {node.input[0] for node in nodes if node.op_type in ("Shape", "Mod")} == {"tokens"}
-    random = np.random.default_rng(0)
-    feed = {
-        x.name: random.integers(3, size=x.sized(3, 5)).astype(x.dtype)
-        for x in bundle.contract.inputs
-    }
-    feed["seen"] = np.array([[0], [17], [2**60 + 1]])
-    whole, body = (open_session(bundle.path(name), 1) for name in ("model.onnx", "body_gpu.onnx"))
-    for expected, found in zip(whole.run(None, feed), body.run(None, feed), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+@pytest.mark.parametrize("mem_len", [0, 10])
+@pytest.mark.parametrize("changes", [{}, {"bidirectional": False}, {"clamp_len": 2}], ids=str)
+@pytest.mark.parametrize(
+    ("memory", "precision"), [("kv", "fp32"), ("hidden", "fp32"), ("kv", "fp16")]
+)
+@torch.no_grad()
+def test_a_tokenizers_batch_may_be_padded_on_either_side(mem_len, changes, memory, precision):
+    names = "input_ids", "attention_mask", "token_type_ids"
+    config = XLNET | {"mem_len": mem_len} | changes
+    bundle, model = exported(config, memory=memory, precision=precision, tokenizer_inputs=names)
+    session, random = open_session(bundle.path("model.onnx"), 1), np.random.default_rng(0)
+    assert (tuple(x.name for x in session.get_inputs()) == names) == (mem_len == 0)
+    ids, types = random.integers(50, size=(4, 7)), random.integers(3, size=(4, 7))
+    mask = np.array([[1] * 7, [0] * 3 + [1] * 4, [1] * 5 + [0] * 2, [0] * 6 + [1]])
+    state = {spec.name: np.zeros(spec.sized(4), spec.dtype) for spec in bundle.contract.states}
+    hidden, *_ = session.run(None, dict(zip(names, (ids, mask, types), strict=True)) | state)
+    for row, real in enumerate(mask == 1):
+        alone, _ = model(
+            torch.tensor(ids[row, real])[None], None, torch.tensor(types[row, real])[None]
+        )
+        np.testing.assert_allclose(hidden[row, real], alone[0], atol=ERRORS[precision])
+    assert error_of(open_backend(bundle, "onnxruntime-whole"), model) < ERRORS[precision]
+    too_long = dict.fromkeys(names, np.ones((4, bundle.contract.max_segment_len + 1), np.int64))
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, too_long | state)

@@ -22,7 +22,7 @@ RUN_BY = {
     "fused": ["manifest.json", "vocab.json", "fused.bin"],
     "onnxruntime": ["manifest.json", "vocab.json", "body.onnx", "cluster_0.onnx", "weights.bin"],
 }
-FILES = sorted({"model.onnx", "body_gpu.onnx", "reference.npz"}.union(*RUN_BY.values()))
+FILES = sorted({"model.onnx", "reference.safetensors"}.union(*RUN_BY.values()))
 
 
 def change_a_digit(path):

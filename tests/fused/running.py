@@ -8,11 +8,11 @@ import torch
 from tests.bundles import scratch_folder
 from tests.tiny import AGENT, FORK, XLNET, tiny_checkpoint
 from txl_export import Bundle
-from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.backend import FusedBackend
 from txl_export.backends.cpu.binding import instruction_sets
 from txl_export.bundle import Contract
 from txl_export.bundle.manifest import Source
-from txl_export.export.graphs import write_graphs
+from txl_export.export.weights import write_model
 
 INSTRUCTION_SETS = instruction_sets()
 LONGEST = 29
@@ -47,7 +47,7 @@ def unchecked_bundle(checkpoint, precision="fp32", max_segment_len=LONGEST):
     contract = Contract(
         checkpoint.config, max_segment_len, "kv", precision, default.input, default.output
     )
-    write_graphs(checkpoint.model(), contract, folder)
+    write_model(checkpoint.model(), contract, checkpoint.fingerprint(), folder)
     return Bundle.seal(
         folder, contract, Source("txl-export", "tiny", checkpoint.fingerprint(), "given")
     )

@@ -16,7 +16,7 @@ from tests.fused.running import (
     tame_checkpoint,
     unchecked_bundle,
 )
-from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.backend import FusedBackend
 from txl_export.streams.registry import open_backend
 
 pytestmark = pytest.mark.skipif("amx" not in INSTRUCTION_SETS, reason="this CPU has no AMX")

@@ -1,13 +1,15 @@
 """The functions of txl.h that Python itself doesn't call, and their refusals."""
 
 import ctypes
+import shutil
 from ctypes import byref, c_int64, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 import pytest
+from safetensors.numpy import load as load_safetensors
 
 from tests.fused.running import shaped
-from txl_export import load
+from txl_export import Sampler, load
 from txl_export.backends.cpu.binding import Batch, Options, Sampling, library_path
 
 OK, BAD_INPUT = 0, 2
@@ -83,23 +85,46 @@ def test_a_damaged_or_foreign_saved_stream_is_refused(stream):
     assert "different model" in restoring(buffer, opened("paper"))
     assert "not a saved stream" in restoring(buffer[:10])
     assert "truncated" in restoring(buffer[:-4])
-    for at in (12, 24, 31, 40, len(buffer) // 2, -1):
+    for at in (768, 775, 780, 900, len(buffer) // 2, -1):
         altered = buffer.copy()
         altered[at] ^= 0x80
         assert "altered" in restoring(altered)
     assert "give it" in refusal(LIBRARY.txl_stream_save(stream, pointer(buffer), c_size_t(8)))
 
 
-def test_samples_follow_the_distribution(stream):
-    theirs = load(shaped("odd")[0]).stream()
-    theirs.feed(IDS), scored(stream, IDS)
-    ids, log_probs = theirs.next_token().top(3)
-    seed, drawn, counts = c_uint64(0), c_int64(), dict.fromkeys(ids.tolist(), 0)
-    for _ in range(2000):
-        assert LIBRARY.txl_sample(stream, byref(Sampling(1, 3, 1)), byref(seed), byref(drawn)) == OK
-        counts[drawn.value] += 1 / 2000
-    shares = np.exp(log_probs) / np.exp(log_probs).sum()
-    np.testing.assert_allclose(list(counts.values()), shares, atol=0.04)
+@pytest.mark.parametrize("rule", [(1, 0, 1), (0.7, 0, 1), (1.3, 20, 0.9), (1, 0, 0.8)], ids=str)
+def test_a_seed_gives_pythons_tokens(stream, rule):
+    theirs, sampler = load(shaped("odd")[0]).stream(), Sampler(*rule, seed=7)
+    seed, token, ids = c_uint64(7), c_int64(), IDS
+    for _ in range(40):
+        theirs.feed(ids), scored(stream, ids)
+        assert LIBRARY.txl_sample(stream, byref(Sampling(*rule)), byref(seed), byref(token)) == OK
+        assert token.value == sampler.sample(theirs.next_token())
+        ids = np.array([token.value])
+
+
+@pytest.mark.parametrize("backend", ["fused", "onnxruntime"])
+def test_c_and_python_open_each_others_saved_streams(stream, backend, tmp_path):
+    model, path = load(shaped("odd")[0], backend), tmp_path / "state"
+    scored(stream, IDS[:50])
+    path.write_bytes(saved(stream).tobytes())
+    assert load_safetensors(path.read_bytes())["recent"].tolist() == IDS[:50].tolist()
+    in_python = model.restore(path)
+    np.testing.assert_allclose(in_python.score(IDS[50:]), scored(stream, IDS[50:]), atol=1e-4)
+    in_python.save(path)
+    data = path.read_bytes()
+    assert load_safetensors(data)["seen"] == len(IDS)
+    in_c = made_by(LIBRARY.txl_stream_restore, stream.model, data, c_size_t(len(data)))
+    np.testing.assert_allclose(scored(in_c, IDS), scored(stream, IDS), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["fused.bin", "manifest.json"])
+def test_an_altered_bundle_is_refused(name, tmp_path):
+    folder = shutil.copytree(shaped("odd")[0].folder, tmp_path / "bundle")
+    data = (folder / name).read_bytes()
+    altered = data[:-1] + bytes([data[-1] ^ 1]) if name == "fused.bin" else data[:300]
+    (folder / name).write_bytes(altered)
+    assert "checksum" in refusal(LIBRARY.txl_open(bytes(folder), None, byref(c_void_p())))
 
 
 def test_bad_arguments_get_a_message_and_change_nothing(stream):

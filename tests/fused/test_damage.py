@@ -1,7 +1,9 @@
 """The library trusts nothing in fused.bin, even where the manifest vouches for it."""
 
+import json
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,16 +11,9 @@ import pytest
 from tests.bundles import tiny_bundle
 from tests.fused.running import fused_states, pieces_for, shaped
 from txl_export import Bundle, InputError, UnavailableError, load
-from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.backend import FusedBackend
 
-ENTRY = 96
-FIELDS = {
-    "kind": (68, "<I"),
-    "rows": (72, "<I"),
-    "columns": (76, "<I"),
-    "offset": (80, "<Q"),
-    "bytes": (88, "<Q"),
-}
+OLD = Path(__file__).parents[1] / "compatibility" / "v2" / "fused" / "int4"
 
 
 @pytest.fixture
@@ -35,32 +30,52 @@ def rewrite(tmp_path):
     return with_bytes
 
 
+def with_each_number_wrong(data):
+    length = int.from_bytes(data[:8], "little")
+    header = json.loads(data[8 : 8 + length])
+
+    def written(name, changes):
+        text = json.dumps(header | {name: header[name] | changes}).encode()
+        text += b" " * (-(8 + len(text)) % 64)
+        return len(text).to_bytes(8, "little") + text + data[8 + length :]
+
+    for name, value in header["__metadata__"].items():
+        old = int(value) if value.isdigit() else 0
+        for new in (
+            {old - 1, old + 1, 0, 2 * old + 64, 10**17, "norm_eps"} if "layer_1" not in name else ()
+        ):
+            yield written("__metadata__", {name: str(new)})
+    for name in [name for name in header if not name.startswith(("_", "layer_1", "padding"))]:
+        offsets = header[name]["data_offsets"]
+        for shift in (1, 1), (0, 64), (len(data) // 64 * 64,) * 2:
+            yield written(name, {"data_offsets": np.add(offsets, shift).tolist()})
+        yield from (written(name, {"dtype": dtype}) for dtype in ("U8", "F16", "I64"))
+    for at in range(0, 8 + length, 61):
+        yield data[:at] + b'"[{\\'[at % 4 :][:1] + data[at + 1 :]
+
+
+def with_each_old_number_wrong(data):
+    for entry in range(struct.unpack_from("<Q", data, 16)[0], len(data), 96):
+        for at in (68, 80, 88):  # its kind, its offset or value, and its size
+            (old,) = struct.unpack_from("<I", data, entry + at)
+            for new in old + 1, old + len(data) // 64 * 64:
+                yield data[: entry + at] + struct.pack("<I", new % 2**32) + data[entry + at + 4 :]
+
+
 @pytest.mark.parametrize(
-    ("shape", "precision"), [("odd", "int8"), ("agent", "int4"), ("xlnet", "fp16")]
+    "model", [("odd", "int8"), ("agent", "int4"), ("xlnet", "fp16"), "old"], ids=str
 )
-def test_any_wrong_number_is_refused_or_stays_in_bounds(shape, precision, rewrite):
+def test_any_wrong_number_is_refused_or_stays_in_bounds(model, rewrite):
     """A stray read crashes this test, or fails it under the sanitizers."""
-    bundle = shaped(shape, precision)[0]
-    data = bundle.path("fused.bin").read_bytes()
-    pieces, refused, tried = pieces_for(bundle.contract, [6, 1]), 0, 0
-    for entry in range(struct.unpack_from("<Q", data, 16)[0], len(data), ENTRY):
-        if data[entry:].startswith(b"layer_1"):
-            continue
-        is_integer = struct.unpack_from("<I", data, entry + 68)[0] == 17
-        for at, form in [FIELDS["offset"]] if is_integer else FIELDS.values():
-            (old,) = struct.unpack_from(form, data, entry + at)
-            limit = 256 ** struct.calcsize(form)
-            for new in (
-                {old - 1, old + 1, 0, 2 * old + 64, limit - 64}
-                if is_integer
-                else {old + 1, old + len(data) // 64 * 64}
-            ):
-                changed, tried = bytearray(data), tried + 1
-                struct.pack_into(form, changed, entry + at, new % limit)
-                try:
-                    fused_states(rewrite(bundle, changed), pieces)
-                except InputError:
-                    refused += 1
+    bundle = Bundle(OLD) if model == "old" else shaped(*model)[0]
+    damage = with_each_old_number_wrong if model == "old" else with_each_number_wrong
+    pieces, refused, tried = pieces_for(bundle.contract, [2, 1]), 0, 0
+    for changed in damage(bundle.path("fused.bin").read_bytes()):
+        tried += 1
+        try:
+            fused_states(rewrite(bundle, changed), pieces)
+        except InputError:
+            refused += 1
     assert refused > tried / 2
 
 
@@ -74,8 +89,8 @@ def test_a_truncated_file(kept, rewrite):
 def test_a_later_version(rewrite):
     bundle = shaped("paper")[0]
     data = bundle.path("fused.bin").read_bytes()
-    with pytest.raises(InputError, match=r"format version 2.*upgrade"):
-        FusedBackend(rewrite(bundle, data[:8] + b"\2" + data[9:]), 1)
+    with pytest.raises(InputError, match=r"format version 3.*upgrade"):
+        FusedBackend(rewrite(bundle, data.replace(b'"version":"2"', b'"version":"3"')), 1)
 
 
 def test_another_models_file(rewrite):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.bundles import Rows
 from tests.fused.running import INSTRUCTION_SETS, LONGEST, shaped
 from txl_export import CheckError, Distribution, InputError, Model, Sampler
-from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.backend import FusedBackend
 
 
 @functools.cache
@@ -50,8 +50,7 @@ def test_losses_and_distributions_are_the_references(instruction_set):
 )
 def test_a_seed_draws_what_the_plain_form_draws(shape, token, temperature, top_k, top_p):
     native = after(model_of(shape), [3, token])
-    totals = np.array(list(native.totals.values()), np.float32)
-    plain = Distribution.of(native.log_probs(), native.clusters, totals)
+    plain = Distribution.of(native.log_probs(), native.clusters)
     draws = [
         [sampler.sample(distribution) for _ in range(20)]
         for distribution in (native, plain)

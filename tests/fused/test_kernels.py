@@ -23,7 +23,7 @@ from tests.fused.running import (
 )
 from tests.upstream import NAMES, expected, lengths_of, needs_upstream
 from txl_export import Model, load_checkpoint
-from txl_export.backends.cpu import FusedBackend
+from txl_export.backends.cpu.backend import FusedBackend
 from txl_export.model.reference.quantization import INT4_BLOCK, to_int4
 from txl_export.streams.registry import open_backend
 

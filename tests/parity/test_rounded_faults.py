@@ -115,15 +115,15 @@ def test_a_model_with_no_vocabulary_is_held_to_its_rounded_weights_too(tmp_path)
 
 def test_the_text_is_likely_to_the_model():
     bundle = demo_bundle("int8")
-    ids = Recording.load(bundle.path("reference.npz")).likely.ids[:, 0, :-1].ravel()
+    ids = Recording.of(bundle).likely.ids[:, 0, :-1].ravel()
     assert load(bundle, threads=1).score(ids).perplexity < 20  # random bytes give thousands
 
 
 def test_a_bundle_from_before_likely_text_passes_and_says_what_it_missed(tmp_path):
     bundle, checkpoint = tiny_bundle(precision="int8")
     folder = shutil.copytree(bundle.folder, tmp_path / "b")
-    recording = Recording.load(folder / "reference.npz")
-    dataclasses.replace(recording, likely=None).save(folder / "reference.npz")
+    recording = Recording.of(bundle)
+    dataclasses.replace(recording, likely=None).save(folder / "reference.safetensors")
     reseal(folder)
     report = check_parity(folder)
     assert (report.passed, report.divergence) == (True, None)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from txl_export.backends.ort.clusters import ClusterSessions
 
 from tests.bundles import demo_bundle, tiny_bundle
 from txl_export import CheckError, InputError, Sampler, load
 from txl_export.backends import Distribution
-from txl_export.backends.ort.clusters import ClusterSessions
 from txl_export.streams.writer import Writer
 from txl_export.text import ByteTokenizer
 

@@ -13,11 +13,7 @@ class Backend:
     pool: Pool
     on_gpu: bool = False
     memory_precision: str | None = None  # where a backend lets it be chosen
-
-    @property
-    def gives_hidden(self) -> bool:
-        """Whether predictions have hidden states. model.onnx has them only as its own output."""
-        return self.contract.output == "hidden"
+    gives_hidden: bool = True  # model.onnx gives them only in place of log-probabilities
 
 
 def cpu_device(threads: int) -> str:

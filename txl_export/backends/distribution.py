@@ -7,61 +7,80 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from txl_export import limits
-from txl_export.backends.draws import Clusters, Rule, Uniforms
+from txl_export.backends.sampling import Clusters, Rule, Uniforms
 from txl_export.bundle.memory import Floats, Ints
 
 
 class Distribution:
     """A distribution over the next token, whose tail clusters are computed on first use.
 
-    A subclass may answer `_top` and `sample` where its model runs.
+    `first` holds the log-probabilities of the shortlist, and then each tail's total. `within(i)`
+    gives the log-probabilities of cluster i's ids, given that the token is one of them.
     """
 
     def __init__(
         self,
-        head: Floats,
+        first: Floats,
         tails: Sequence[range] = (),
         within: Callable[[int], Floats] | None = None,
     ) -> None:
-        shortlist = len(head) - len(tails)
-        self.clusters = [range(shortlist), *tails]
-        # No token of a tail is likelier than the tail as a whole.
-        self.totals = {i + 1: float(total) for i, total in enumerate(head[shortlist:])}
-        self._within = within
-        self._known = {0: head[:shortlist]}
+        self.clusters: Sequence[range] = [range(len(first) - len(tails)), *tails]
+        self.first, self._within = first, within
+        self._tails: dict[int, Floats] = {}
 
     @classmethod
-    def of(cls, log_probs: Floats, clusters: Sequence[range], totals: Floats) -> Distribution:
-        """A distribution that is known in full already."""
+    def of(cls, log_probs: Floats, clusters: Sequence[range]) -> Distribution:
+        """Returns one that is known in full. Its clusters make a seed pick the model's tokens."""
+        tails = {i: log_probs[ids.start : ids.stop] for i, ids in enumerate(clusters) if i}
+        totals = np.array([_log_sum(tail) for tail in tails.values()], np.float32)
         distribution = cls(np.concatenate([log_probs[: clusters[0].stop], totals]), clusters[1:])
-        distribution._known = {i: log_probs[ids.start : ids.stop] for i, ids in enumerate(clusters)}
+        distribution._tails = tails
         return distribution
 
+    @property
+    def totals(self) -> dict[int, float]:
+        """Each tail's log-probability, which none of its tokens exceeds."""
+        return dict(enumerate(self.first[len(self.clusters[0]) :].tolist(), start=1))
+
     def cluster(self, index: int) -> Floats:
-        """The log-probabilities of the ids in `clusters[index]`."""
+        """Returns the log-probabilities of the ids in `clusters[index]`."""
         return self._cluster(index).copy()  # forks share a distribution
 
     def log_prob(self, token: int) -> float:
+        """Returns one token's log-probability, in nats."""
         limits.check_range("the token", token, 0, self.clusters[-1].stop - 1)
         index = next(i for i, ids in enumerate(self.clusters) if token < ids.stop)
         return float(self._cluster(index)[token - self.clusters[index].start])
 
     def log_probs(self) -> Floats:
+        """Returns every token's log-probability, by id."""
         return np.concatenate([self._cluster(i) for i in range(len(self.clusters))])
 
     def top(self, k: int) -> tuple[Ints, Floats]:
-        """The k likeliest ids, best first, and their log-probabilities."""
+        """Returns the k likeliest ids, best first, and their log-probabilities."""
         limits.check_range("k", k, 1, limits.MAX_VOCAB)
         return self._top(min(k, self.clusters[-1].stop))
 
     def sample(self, rule: Rule, uniforms: Uniforms) -> int:
-        return Clusters(self.clusters, self.totals, self._cluster).sample(rule, uniforms)
+        """Returns a random token. `Sampler.sample` is the usual way to call this."""
+        return self._sample(rule, uniforms.for_sample(len(self.clusters)))
+
+    def _sample(self, rule: Rule, uniforms: Sequence[float]) -> int:
+        return Clusters(self.clusters, self.totals, self._cluster).sample(rule, iter(uniforms))
 
     def _top(self, k: int) -> tuple[Ints, Floats]:
         found = Clusters(self.clusters, self.totals, self._cluster).candidates(Rule(top_k=k))
         return found[0], found[1].astype(np.float32)
 
     def _cluster(self, index: int) -> Floats:
-        if index not in self._known and self._within is not None:
-            self._known[index] = self._within(index) + np.float32(self.totals[index])
-        return self._known[index]
+        shortlist = len(self.clusters[0])
+        if index == 0:
+            return self.first[:shortlist]
+        if index not in self._tails and self._within is not None:
+            self._tails[index] = self._within(index) + self.first[shortlist + index - 1]
+        return self._tails[index]
+
+
+def _log_sum(log_probs: Floats) -> float:
+    peak = log_probs.max()
+    return float(peak + np.log(np.exp(log_probs - peak).sum(dtype=np.float64)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,9 @@ from torch import Tensor
 from txl_export.backends.backend import Backend, cpu_device
 from txl_export.backends.head import Head
 from txl_export.backends.pool import Pool, Step
-from txl_export.backends.prediction import HiddenPrediction, Prediction
+from txl_export.backends.prediction import Prediction
 from txl_export.bundle import Contract, Memory
-from txl_export.bundle.memory import Floats
+from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import UnavailableError
 from txl_export.model.reference import TransformerXL
 
@@ -43,56 +44,51 @@ class EagerBackend(Backend):
         inv_freq = model.inv_freq
         self.model = model.to(device=device, dtype=dtype)
         self.model.inv_freq = inv_freq.to(device)  # rounding it would change the model
-        self.pool = _EagerPool(self.contract, _Placed(self.model, device, dtype))
-
-    @property
-    def gives_hidden(self) -> bool:
-        return True
+        self.pool = _EagerPool(self.contract, self.model)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Placed:
-    model: TransformerXL
-    device: str
-    dtype: torch.dtype
-
-    def tensor(self, array: NDArray[Any]) -> Tensor:
-        dtype = self.dtype if array.dtype.kind == "f" else None
-        return torch.tensor(array, device=self.device, dtype=dtype)
+class _EagerHead(Head):
+    def __init__(self, contract: Contract, model: TransformerXL) -> None:
+        super().__init__(contract)
+        self._model = model
 
     @torch.inference_mode()
-    def cluster(self, index: int, hidden: Floats) -> Floats:
-        return self.model.softmax.cluster(index, self.tensor(hidden)).cpu().numpy()
+    def cluster(self, index: int, vectors: Tensor) -> Floats:
+        return self._model.softmax.cluster(index, vectors).cpu().numpy()
 
+    def hidden(self, vectors: Tensor) -> Floats:
+        return vectors.float().cpu().numpy()
 
-class _EagerPrediction(HiddenPrediction):
-    def __init__(self, contract: Contract, placed: _Placed, hidden: Tensor, step: Step) -> None:
-        head = Head(contract, placed.cluster)
-        super().__init__(head, hidden.float().cpu().numpy(), step.lengths, step.targets)
-        self._placed, self._on_device = placed, hidden
-        self._has_head = contract.output == "log_probs"
+    def upload(self, hidden: Floats) -> Tensor:
+        return _tensor(self._model, hidden)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
 
     @torch.inference_mode()
-    def nll(self) -> Floats:
-        """By the reference's own softmax: on its device, and independent of other backends' code."""
-        if self._targets is None or not self._has_head:
-            return super().nll()
-        losses = self._placed.model.softmax.nll(self._on_device, self._placed.tensor(self._targets))
-        valid = np.arange(self._targets.shape[1]) < self._lengths[:, None]
-        return np.where(valid, losses.cpu().numpy(), np.float32(0))
+    def losses(self, vectors: Tensor, targets: Ints) -> Floats:
+        """The reference's own softmax gives them, so that they share no code with other backends."""
+        return self._model.softmax.nll(vectors, _tensor(self._model, targets)).cpu().numpy()
+
+
+def _tensor(model: TransformerXL, array: NDArray[Any]) -> Tensor:
+    like = model.content_bias
+    dtype = like.dtype if array.dtype.kind == "f" else None
+    return torch.tensor(array, device=like.device, dtype=dtype)
 
 
 class _EagerPool(Pool):
     """The reference has no padding, so rows run together only while they have the same shape."""
 
-    def __init__(self, contract: Contract, placed: _Placed) -> None:
+    def __init__(self, contract: Contract, model: TransformerXL) -> None:
         super().__init__(contract)
-        self._placed = placed
+        self._model, self.head = model, _EagerHead(contract, model)
         # For each slot: the layers' memories of the group that it last ran in, and its place there.
         self._rows: dict[int, tuple[list[Tensor], int]] = {}
+        self._before: dict[int, tuple[int, tuple[list[Tensor], int]]] = {}  # the last step's start
 
     def _put(self, index: int, memory: Memory) -> None:
-        self._rows[index] = [self._placed.tensor(t)[None] for t in memory.tensors], 0
+        self._rows[index] = [_tensor(self._model, t)[None] for t in memory.tensors], 0
 
     def _get(self, index: int, seen: int) -> Memory:
         layers, place = self._rows[index]
@@ -103,15 +99,21 @@ class _EagerPool(Pool):
 
     def _drop(self, index: int) -> None:
         self._rows.pop(index, None)
+        self._before.pop(index, None)
+
+    def _rewind(self, index: int, seen: int) -> None:
+        if index in self._before and self._before[index][0] == seen:
+            self._rows[index] = self._before[index][1]
 
     @torch.inference_mode()
     def _step(self, step: Step) -> Prediction:
-        model, inputs = self._placed.model, self._placed.tensor(step.segment)
+        model, inputs = self._model, _tensor(self._model, step.segment)
+        self._before = {i: (n, self._rows[i]) for i, n in zip(step.slots, step.seen, strict=True)}
         groups = defaultdict(list)
         for row in np.flatnonzero(step.lengths).tolist():
             groups[self.contract.remembered(step.seen[row]), int(step.lengths[row])].append(row)
         hidden = model.content_bias.new_zeros(*step.segment.shape[:2], self.contract.hidden_width)
-        types = None if step.token_types is None else self._placed.tensor(step.token_types)
+        types = None if step.token_types is None else _tensor(self._model, step.token_types)
         for (_, length), rows in groups.items():
             slots = [step.slots[row] for row in rows]
             hidden[rows, :length], layers = model(
@@ -120,7 +122,7 @@ class _EagerPool(Pool):
                 None if types is None else types[rows, :length],
             )
             self._rows.update({slot: (layers, place) for place, slot in enumerate(slots)})
-        return _EagerPrediction(self.contract, self._placed, hidden, step)
+        return Prediction(self.head, hidden.flatten(0, 1), step.lengths, step.targets)
 
     def _memories_of(self, slots: list[int]) -> list[Tensor]:
         entries = [self._rows[slot] for slot in slots]

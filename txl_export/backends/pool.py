@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export import limits
+from txl_export.backends.head import Head
 from txl_export.backends.prediction import Prediction
 from txl_export.backends.validation import check_memory
 from txl_export.bundle.contract import Contract
@@ -60,6 +61,7 @@ class Pool(ABC):
     Slots are numbered from 0, and the lowest free number is used first.
     """
 
+    head: Head
     # Where a device can time itself: how long the last step computed, without transfers.
     device_seconds: float | None = None
 
@@ -107,9 +109,13 @@ class Pool(ABC):
             return self._get(slot.index, slot.seen)
 
     def step(
-        self, slots: Sequence[Slot], segment: NDArray[Any], lengths: Ints,
-        targets: Ints | None = None, token_types: Ints | None = None,
-    ) -> Prediction:  # fmt: skip
+        self,
+        slots: Sequence[Slot],
+        segment: NDArray[Any],
+        lengths: Ints,
+        targets: Ints | None = None,
+        token_types: Ints | None = None,
+    ) -> Prediction:
         """Advance distinct slots by one segment, which the caller has checked."""
         counts, seen = lengths.tolist(), [slot.seen for slot in slots]
         step = Step([slot.index for slot in slots], seen, segment, lengths, targets, token_types)
@@ -122,6 +128,16 @@ class Pool(ABC):
             for slot, count in zip(slots, counts, strict=True):
                 slot.seen += count
         return prediction
+
+    def rewind(self, slot: Slot, seen: int) -> None:
+        """Puts a slot back to where its last step began, however far that step got.
+
+        A ring has room for a segment beside its memory, so a step overwrites nothing that counts.
+        """
+        with self._turn(), self._lock:
+            self._rewind(slot.index, seen)
+            self._states += self._states_held(seen) - self._states_held(slot.seen)
+            slot.seen = seen
 
     def peek(self, slot: Slot, segment: Ints, lengths: Ints, targets: Ints) -> Floats:
         """The losses, [batch, length], that each row would give as the slot's next segment.
@@ -150,6 +166,9 @@ class Pool(ABC):
     @abstractmethod
     def _step(self, step: Step) -> Prediction:
         """The prediction has to stay valid while other slots step."""
+
+    def _rewind(self, index: int, seen: int) -> None:  # noqa: B027
+        """A pool that takes each slot's age from the step has nothing to do."""
 
     def _copy(self, source: int, target: int, seen: int) -> None:
         self._put(target, self._get(source, seen))

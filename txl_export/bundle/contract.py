@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
 from txl_export import limits
+from txl_export.bundle.dtypes import DTYPES
+from txl_export.bundle.integrity import digest_of
 from txl_export.errors import InputError
 from txl_export.limits import check_choice
 from txl_export.model import ModelConfig
@@ -16,8 +21,12 @@ Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
 InputKind = Literal["tokens", "embeddings"]
 OutputKind = Literal["log_probs", "hidden"]
 
+Target = Literal["cpu", "onnx", "all"]
+
 BATCH, LENGTH = "batch", "length"
 LENGTHS, SEEN, TOKEN_TYPES = "lengths", "seen", "token_types"
+# What a Hugging Face tokenizer gives. Padding may be on either side.
+INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS = "input_ids", "attention_mask", "token_type_ids"
 NEW = "new_"  # a prefix, so that inputs and outputs sort in the same order
 _SHORTEST_DEFAULT_MAXIMUM = 64
 _CHOICES = ("max_segment_len", "memory", "precision", "input", "output")
@@ -33,10 +42,6 @@ class TensorSpec:
         sizes = {BATCH: batch, LENGTH: length}
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.shape)
 
-    def with_any_slots(self) -> TensorSpec:
-        """A memory whose ring may have any size."""
-        return TensorSpec(self.name, self.dtype, (*self.shape[:-2], "slots", self.shape[-1]))
-
 
 @dataclass(frozen=True)
 class Contract:
@@ -46,6 +51,7 @@ class Contract:
     precision: Precision = "fp32"
     input: InputKind = "tokens"
     output: OutputKind = "log_probs"
+    tokenizer_inputs: tuple[str, ...] = ()  # what model.onnx takes in place of tokens and lengths
 
     def __post_init__(self) -> None:
         limits.check_range("max_segment_len", self.max_segment_len, 1, limits.MAX_SEGMENT_LEN)
@@ -58,6 +64,9 @@ class Contract:
         }
         for name, allowed in choices.items():
             check_choice(name, getattr(self, name), get_args(allowed))
+        names = (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS)
+        if self.tokenizer_inputs not in ((), names[:2], names[: 2 + self.config.token_types]):
+            raise InputError(f"the graph can't take {self.tokenizer_inputs}; export it again")
         if self.input == "tokens" and not self.config.vocab_size:
             raise InputError("this model has no vocabulary; give --input-kind embeddings")
         if self.output == "log_probs" and not self.config.predicts_tokens:
@@ -72,6 +81,17 @@ class Contract:
             input="tokens" if config.vocab_size else "embeddings",
             output="log_probs" if config.predicts_tokens else "hidden",
         )
+
+    @property
+    def with_lengths(self) -> Contract:
+        """The same model, whose graph takes rows that start with their tokens, and lengths."""
+        return replace(self, tokenizer_inputs=())
+
+    @property
+    def takes_token_types(self) -> bool:
+        if self.tokenizer_inputs:
+            return TOKEN_TYPE_IDS in self.tokenizer_inputs
+        return self.config.token_types
 
     @property
     def input_width(self) -> int:
@@ -94,11 +114,11 @@ class Contract:
 
     @property
     def capacity(self) -> int:
-        """The slots in each of model.onnx's memories."""
+        """How many states each of model.onnx's memories has room for."""
         return self.capacity_for(self.max_segment_len)
 
     def capacity_for(self, segment_len: int) -> int:
-        """A ring for what a segment can see and for the segment, then one slot for padding."""
+        """A ring for what a segment can see and for the segment, then one place for padding."""
         return self.config.reach + segment_len + 1
 
     def remembered(self, seen: int) -> int:
@@ -113,29 +133,34 @@ class Contract:
     def memory_names(self) -> list[str]:
         return [name for i in range(self.config.n_layers) for name in self.memory_names_of(i)]
 
-    def memory_shape(self, slots: int) -> tuple[int, ...]:
-        """One row of one memory tensor. Slots are always the last axis but one."""
+    def memory_shape(self, states: int) -> tuple[int, ...]:
+        """One row of one memory tensor. States are always the last axis but one."""
         config = self.config
         return (
-            (config.n_heads, slots, config.d_head)
+            (config.n_heads, states, config.d_head)
             if self.memory == "kv"
-            else (slots, config.d_model)
+            else (states, config.d_model)
         )
 
     @property
     def state_bytes(self) -> int:
         """The state of one stream."""
-        width = 4 if self.memory_dtype == "float32" else 2
+        width = DTYPES[self.memory_dtype].itemsize
         return 8 + len(self.memory_names) * math.prod(self.memory_shape(self.capacity)) * width
 
     @property
     def states(self) -> list[TensorSpec]:
+        if self.tokenizer_inputs and not self.config.mem_len:
+            return []
         shape: tuple[int | str, ...] = (BATCH, *self.memory_shape(self.capacity))
         memories = [TensorSpec(name, self.memory_dtype, shape) for name in self.memory_names]
         return [TensorSpec(SEEN, "int64", (BATCH, 1)), *memories]
 
     @property
     def inputs(self) -> list[TensorSpec]:
+        if self.tokenizer_inputs:
+            given = [TensorSpec(name, "int64", (BATCH, LENGTH)) for name in self.tokenizer_inputs]
+            return [*given, *self.states]
         if self.input == "tokens":
             segment = TensorSpec("tokens", "int64", (BATCH, LENGTH))
         else:
@@ -148,8 +173,35 @@ class Contract:
         states = [TensorSpec(NEW + state.name, state.dtype, state.shape) for state in self.states]
         return [TensorSpec(self.output, "float32", (BATCH, LENGTH, self.output_width)), *states]
 
+    def state_id(self, fingerprint: str) -> str:
+        """Hashes all that decides what a memory means. Saved states hold it, so this is fixed."""
+        config = self.config
+        window = [config.mem_len, config.clamp_len, config.same_length]
+        window += [config.inclusive_window, config.zero_start]
+        # These change the function without changing a weight.
+        layout = [config.pre_norm, config.norm_eps, config.cutoffs, config.reversed_clusters]
+        form = [self.memory, self.precision, self.output]
+        options = [config.options()] if config.options() else []
+        return digest_of([fingerprint, window, layout, form, *options])
+
+    def feed(
+        self, segment: NDArray[Any], lengths: NDArray[Any], token_types: NDArray[Any] | None
+    ) -> dict[str, NDArray[Any]]:
+        """Returns the graph's inputs but for its state, for rows that start with their tokens."""
+        types = np.zeros(segment.shape[:2], np.int64) if token_types is None else token_types
+        if not self.tokenizer_inputs:
+            given = {self.input: segment, LENGTHS: lengths[:, None]}
+            return given | {TOKEN_TYPES: types} if self.config.token_types else given
+        if types.any() and not self.takes_token_types:
+            raise InputError(
+                "this graph takes no token types, as its tokenizer gives none; omit them"
+            )
+        mask = (np.arange(segment.shape[1]) < lengths[:, None]).astype(np.int64)
+        return dict(zip(self.tokenizer_inputs, (segment * mask, mask, types), strict=False))
+
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _CHOICES} | {
+            "tokenizer_inputs": list(self.tokenizer_inputs),
             # These follow from the rest. They are spelt out for runtimes in other languages.
             "capacity": self.capacity,
             "state_bytes": self.state_bytes,
@@ -159,7 +211,8 @@ class Contract:
 
     @classmethod
     def from_dict(cls, config: ModelConfig, values: dict[str, Any]) -> Contract:
-        return cls(config, **{name: values[name] for name in _CHOICES})
+        choices = {name: values[name] for name in _CHOICES}
+        return cls(config, **choices, tokenizer_inputs=tuple(values.get("tokenizer_inputs", ())))
 
     def check_segment_len(self, segment_len: int | None) -> int:
         """The segment length to use: this one if the graph can take it, or the default."""

@@ -3,11 +3,11 @@
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 BODY = "body.onnx"
-GPU_BODY = "body_gpu.onnx"
 WEIGHTS = "weights.bin"
 FUSED = "fused.bin"
 VOCABULARY = "vocab.json"
-RECORDING = "reference.npz"
+RECORDING = "reference.safetensors"
+OLD_RECORDING = "reference.npz"  # before format 3
 
 
 def cluster(index: int) -> str:

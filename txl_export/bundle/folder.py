@@ -41,9 +41,13 @@ class Bundle:
 
     @classmethod
     def seal(
-        cls, folder: Path, contract: Contract, source: Source, tolerance: float | None = None,
+        cls,
+        folder: Path,
+        contract: Contract,
+        source: Source,
+        tolerance: float | None = None,
         task: dict[str, Any] | None = None,
-    ) -> Bundle:  # fmt: skip
+    ) -> Bundle:
         """Write the manifest for the files that are in a folder."""
         listed = {
             path.name: describe_file(path)
@@ -65,9 +69,9 @@ class Bundle:
     def path(self, name: str) -> Path:
         """A file of the bundle, checked. For a graph, so are the weights that it refers to."""
         if name not in self.manifest.files:
-            raise InputError(f"the manifest of {self.folder} doesn't list {name}; {_REMEDY}")
+            raise InputError(f"{self.folder} has no {name}; {_REMEDY}, with --for all")
         path = self._root / name
-        # Some graphs open long after the others, and the bundle may have been replaced by then.
+        # The folder may have been replaced since the manifest was read.
         if (stamp := _stamp(path)) is None or stamp != self._checked.get(name):
             remedy = "load the bundle again" if name in self._checked else _REMEDY
             as_named = self.folder if self.folder.absolute() == self._root else self._root

@@ -16,7 +16,7 @@ from txl_export.storage.jsonfile import check_format, read_json, write_json
 from txl_export.version import VERSION
 
 FORMAT = "txl-export bundle"
-FORMAT_VERSION = 2  # which adds the config's options; a bundle that uses none is still version 1
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Manifest:
     files: dict[str, dict[str, Any]]  # name: {"bytes", "sha256"}
     tolerance: float | None = None  # for parity, if export was given one
     task: dict[str, Any] = field(default_factory=dict)  # what the outputs mean, such as labels
+    version: int = FORMAT_VERSION
 
     def write(self, path: Path) -> None:
         content = {
@@ -58,9 +59,9 @@ class Manifest:
             "source": asdict(self.source.with_paths(_hide_home)),
             "files": self.files,
             "tolerance": self.tolerance,
-            **({"task": self.task} if self.task else {}),
+            "task": self.task,
         }
-        write_sealed(path, FORMAT, FORMAT_VERSION if self.contract.config.options() else 1, content)
+        write_sealed(path, FORMAT, self.version, content)
 
     @classmethod
     def read(cls, path: Path) -> Manifest:
@@ -76,7 +77,7 @@ class Manifest:
             tolerance = None if document["tolerance"] is None else float(document["tolerance"])
             task = {**document.get("task", {})}
             source = Source(**document["source"]).with_paths(_restore_home)
-            return cls(contract, source, files, tolerance, task)
+            return cls(contract, source, files, tolerance, task, document["version"])
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
@@ -125,13 +126,13 @@ def holds_only(folder: Path, manifest_name: str, format_name: str) -> bool:
     if document.get("format") != format_name or not isinstance(listed, dict):
         return False
     return all(
-        path.relative_to(folder).as_posix() in (manifest_name, *listed) or _is_litter(path)
+        path.relative_to(folder).as_posix() in (manifest_name, *listed) or _is_incidental(path)
         for path in folder.rglob("*")
         if path.is_symlink() or not path.is_dir()
     )
 
 
-def _is_litter(path: Path) -> bool:
-    """What Python and file browsers leave in any folder that they open."""
+def _is_incidental(path: Path) -> bool:
+    """Python and file browsers leave these in any folder that they open."""
     compiled = path.parent.name == "__pycache__" and path.suffix == ".pyc"
     return compiled or path.name in (".DS_Store", "Thumbs.db")

@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from txl_export.bundle.contract import Contract
+from txl_export.bundle.dtypes import DTYPES
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 
 MAX_SEEN = 2**62
 
-ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
-# NumPy has no bfloat16, so those rings hold bit patterns. A small device then needs no ml_dtypes.
-_STORAGE = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
+ONNX_TYPES = {name: DTYPES[name].onnx for name in ("float32", "float16", "bfloat16")}
 
 
 @dataclass(frozen=True)
@@ -48,24 +47,28 @@ def to_rings(contract: Contract, memories: Sequence[Memory], capacity: int) -> l
 def write_row(contract: Contract, rings: Sequence[NDArray[Any]], row: int, memory: Memory) -> None:
     """The row has to be zero."""
     count = contract.remembered(memory.seen)
-    for slots, states in _runs(memory.seen, count, rings[0].shape[-2]) if memory.seen else []:
+    for places, states in _runs(memory.seen, count, rings[0].shape[-2]) if memory.seen else []:
         for ring, tensor in zip(rings, memory.tensors, strict=True):
-            ring[row, ..., slots, :] = _narrow(tensor[..., states, :], ring.dtype)
+            ring[row, ..., places, :] = tensor[..., states, :]
 
 
 def from_rings(contract: Contract, rings: Sequence[NDArray[Any]], row: int, seen: int) -> Memory:
     """One row of the graph's memory outputs."""
     runs = _runs(seen, contract.remembered(seen), rings[0].shape[-2])
     joined = (
-        np.concatenate([ring[row, ..., slots, :] for slots, _ in runs], axis=-2) for ring in rings
+        np.concatenate([ring[row, ..., places, :] for places, _ in runs], axis=-2) for ring in rings
     )
-    return Memory(seen, [_widen(tensor) for tensor in joined])
+    return Memory(seen, [tensor.astype(np.float32, copy=False) for tensor in joined])
 
 
 def copy_row(
-    contract: Contract, source: Sequence[NDArray[Any]], source_row: int,
-    target: Sequence[NDArray[Any]], target_row: int, seen: int,
-) -> None:  # fmt: skip
+    contract: Contract,
+    source: Sequence[NDArray[Any]],
+    source_row: int,
+    target: Sequence[NDArray[Any]],
+    target_row: int,
+    seen: int,
+) -> None:
     """One memory into a zero row of rings that may have another capacity."""
     old_ring, new_ring = source[0].shape[-2] - 1, target[0].shape[-2] - 1
     token = seen - min(seen, contract.config.mem_len)
@@ -80,11 +83,11 @@ def copy_row(
 def zero_rings(contract: Contract, batch: int, capacity: int) -> list[NDArray[Any]]:
     # One large block, because NumPy asks for huge pages for those.
     shape = (len(contract.memory_names), batch, *contract.memory_shape(capacity))
-    return list(_aligned_zeros(shape, _STORAGE[contract.memory_dtype]))
+    return list(_aligned_zeros(shape, DTYPES[contract.memory_dtype].numpy))
 
 
 def _runs(seen: int, count: int, capacity: int) -> list[tuple[slice, slice]]:
-    """Where the last `count` states lie: token p is in slot p mod (capacity - 1)."""
+    """Where the last `count` states lie: token p is at index p mod (capacity - 1)."""
     ring = capacity - 1
     start = (seen - count) % ring
     first = min(count, ring - start)
@@ -94,22 +97,9 @@ def _runs(seen: int, count: int, capacity: int) -> list[tuple[slice, slice]]:
     ]
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Zeros that start on a cache line, so that vector loads don't straddle two."""
-    n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    n_bytes = int(np.prod(shape)) * dtype.itemsize
     raw = np.zeros(n_bytes + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + n_bytes].view(dtype).reshape(shape)
-
-
-def _narrow(values: Floats, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype != np.uint16:
-        return values
-    bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
-    return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # round to nearest, ties to even
-
-
-def _widen(values: NDArray[Any]) -> Floats:
-    if values.dtype == np.uint16:
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    return values.astype(np.float32, copy=False)

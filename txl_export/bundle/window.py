@@ -16,6 +16,9 @@ from dataclasses import dataclass
 
 from txl_export.bundle.contract import Contract
 
+# Far below any real score, yet finite in fp16 when one is added to it.
+MASKED_SCORE = -30_000.0
+
 
 @dataclass(frozen=True)
 class Window:

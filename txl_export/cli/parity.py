@@ -72,7 +72,6 @@ def parity(
     from txl_export.cli.destinations import check_destinations
     from txl_export.cli.tokens import read_tokens
     from txl_export.parity import check_parity, plot_parity
-    from txl_export.parity.coverage import cpu_backends
     from txl_export.storage.figures import check_picture
     from txl_export.streams import load
 
@@ -82,10 +81,6 @@ def parity(
     check_destinations({"--plot": plot}, opened, [text, ids, checking["against"]])
     opened.verify()  # a pass speaks for the whole bundle, not only for the files that it ran
     tokens = read_tokens(opened, text, ids, raw)
-    if not (backend or engine or memory_precision):
-        backend = cpu_backends(opened)[0]
-        if backend == "fused":
-            note("Note: ONNX Runtime isn't installed, so the fused backend is checked.")
     model = load(
         opened,
         backend,

@@ -8,15 +8,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from txl_export.bundle.contract import TensorSpec
+from txl_export.bundle.dtypes import DTYPES
+from txl_export.bundle.tensorfile import TensorEntry
+from txl_export.bundle.weights import INT4_BLOCK, Weight
 from txl_export.export.symbol import Operand, Symbol, Symbols
-from txl_export.export.weights import Weight
 
-_TYPES = {
-    "float32": ir.DataType.FLOAT,
-    "float16": ir.DataType.FLOAT16,
-    "bfloat16": ir.DataType.BFLOAT16,
-    "int64": ir.DataType.INT64,
-}
+
+def onnx_type(dtype: str) -> ir.DataType:
+    return ir.DataType(DTYPES[dtype].onnx)
 
 
 class GraphBuilder:
@@ -31,14 +30,16 @@ class GraphBuilder:
     def input(self, spec: TensorSpec) -> Symbol:
         value = _declare(ir.Value(), spec)
         self._graph.inputs.append(value)
-        return Symbol(self, value, _TYPES[spec.dtype])
+        return Symbol(self, value, onnx_type(spec.dtype))
 
     def output(self, symbol: Symbol, spec: TensorSpec) -> None:
         self._graph.outputs.append(_declare(self.value(symbol.operand), spec))
 
     def weights(self, stored: Mapping[str, Weight]) -> Symbols:
         """Only those that a node uses become part of the graph."""
-        return {name: Symbol(self, weight, weight.dtype) for name, weight in stored.items()}
+        return {
+            name: Symbol(self, weight, onnx_type(weight.dtype)) for name, weight in stored.items()
+        }
 
     def lower(
         self, op_type: str, inputs: Sequence[Symbol], dtype: ir.DataType, attributes: dict[str, Any]
@@ -74,7 +75,22 @@ class GraphBuilder:
         return self._made[key]
 
     def value(self, operand: Operand) -> ir.Value:
-        return self.initializer(operand.data) if isinstance(operand, Weight) else operand
+        return self.stored(operand.data) if isinstance(operand, Weight) else operand
+
+    def stored(self, entry: TensorEntry) -> ir.Value:
+        """Returns a tensor that stays in the bundle's weights.bin."""
+        dtype, shape, path = onnx_type(entry.dtype), entry.shape, entry.path
+        if entry.dtype == "uint8":
+            dtype, shape = ir.DataType.INT4, (shape[0] * INT4_BLOCK, 2 * shape[1] // INT4_BLOCK)
+        place = path.name, entry.offset, entry.n_bytes
+        return self.initializer(
+            ir.ExternalTensor(
+                *place, dtype, shape=ir.Shape(shape), name=entry.name, base_dir=path.parent
+            )
+        )
+
+    def literal(self, values: Any, dtype: ir.DataType = ir.DataType.INT64) -> Symbol:
+        return Symbol(self, self.constant(values, dtype.numpy()), dtype)
 
     def constant(self, values: Any, dtype: Any = None) -> ir.Value:
         array = np.asarray(values, dtype)
@@ -94,8 +110,11 @@ class GraphBuilder:
         model = ir.Model(self._graph, ir_version=ir_version, producer_name="txl-export")
         return RemoveUnusedNodesPass()(model).model
 
+    def serialized(self) -> bytes:
+        return ir.to_proto(self.model()).SerializeToString()
+
 
 def _declare(value: ir.Value, spec: TensorSpec) -> ir.Value:
     value.name, value.shape = spec.name, ir.Shape(spec.shape)
-    value.type = ir.TensorType(_TYPES[spec.dtype])
+    value.type = ir.TensorType(onnx_type(spec.dtype))
     return value

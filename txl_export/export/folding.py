@@ -5,24 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from txl_export.bundle.contract import Contract
-from txl_export.bundle.window import Window
+from txl_export.bundle.window import MASKED_SCORE, Window
 from txl_export.model.reference import TransformerXL
 from txl_export.model.reference.blocks import Gate
 from txl_export.model.reference.model import Layer
 
 Tensors = dict[str, Tensor]
-
-# Far below any real score, yet finite in fp16 when one is added to it.
-MASKED_SCORE = -30_000.0
-
-
-def fold_lengths(contract: Contract) -> Tensors:
-    return {
-        "steps": torch.arange(contract.max_segment_len),
-        "mem_len": torch.tensor([contract.config.mem_len]),
-        "max_distance": torch.tensor([Window.of(contract).furthest]),
-        "clamp": torch.tensor([Window.of(contract).clamp], dtype=torch.int32),
-    }
 
 
 def fold_embedding(model: TransformerXL) -> Tensors:
@@ -120,7 +108,7 @@ def _position_table(model: TransformerXL, index: int, contract: Contract) -> Ten
     """[heads, d_head + 1, columns]: distance d's column is W_R R[d], then (v - u) . W_R R[d].
 
     The columns are distances 0 to clamp, a key that may not be seen, distances -1 to -ahead, and
-    with token types another type's score less the same type's (see `kernels.window`).
+    with token types another type's score less the same type's (see `bundle.window`).
     """
     config, window, layer = model.config, Window.of(contract), model.layers[index]
     assert isinstance(layer, Layer)

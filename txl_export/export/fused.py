@@ -1,184 +1,178 @@
-"""Describes a model to the fused backend, from the weights that the graphs use, as rounded for them."""
+"""Writes fused.bin: the graphs' rounded weights, packed as the fused backend's products read them.
+
+It is a safetensors file. Its metadata holds the model's sizes, and for a tied tensor the name that
+it is stored under. A matrix's layout is in `backends/cpu/kernels/kernels.h`. It is the same for
+every instruction set, so the library maps the file as it lies.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from txl_export.bundle import Contract, files
+from txl_export.bundle.tensorfile import write_tensors
+from txl_export.bundle.weights import Weight, Weights
 from txl_export.bundle.window import Window
-from txl_export.export.fused_file import STRIP, FusedFile, Kind, int4_strips, padded, strips_of
-from txl_export.export.weights import Weight
 
-Weights = Mapping[str, Weight]
+Tensors = Iterator[tuple[str, NDArray[Any]]]
 
-# The smallest memories that cost the trained models next to nothing: see docs/precision.md.
-_DEFAULT_MEMORY = {
-    "fp32": Kind.FLOAT32, "fp16": Kind.FLOAT16, "bf16": Kind.BFLOAT16,
-    "int8": Kind.SCALED_INT8, "int4": Kind.SCALED_INT8,
-}  # fmt: skip
+VERSION = 2
+_STRIP = 64
+_IDS_AT_ONCE = 128 * _STRIP
+# The library's `Format` of the smallest memory that costs next to nothing: see docs/precision.md.
+_DEFAULT_MEMORY = {"fp32": 0, "fp16": 1, "bf16": 2, "int8": 5, "int4": 5}
 _ACTIVATIONS = ("none", "relu", "gelu", "gelu_tanh", "tanh")
-_KINDS = {
-    ir.DataType.FLOAT: (Kind.FLOAT32, "<f4"),
-    ir.DataType.FLOAT16: (Kind.FLOAT16, "<f2"),
-    ir.DataType.BFLOAT16: (Kind.BFLOAT16, "<u2"),
-    ir.DataType.INT8: (Kind.INT8, "i1"),
-    ir.DataType.INT4: (Kind.INT4, "u1"),
-}
-_IDS_AT_ONCE = 128 * STRIP
+_SIZES = ("n_layers", "d_model", "d_inner", "n_heads", "d_head", "mem_len", "segment_len")
+_SWITCHES = ("pre_norm", "gated", "zero_start", "bidirectional")
 
 
-def write_fused(
-    contract: Contract, shared: Weights, layers: Sequence[Weights], folder: Path
-) -> None:
-    """Nothing is written for hidden-state memories, which the backend refuses."""
-    if contract.memory != "kv":
-        return
-    with (folder / files.FUSED).open("wb") as stream:
-        file = FusedFile(stream)
-        _write_sizes(file, contract)
-        for index, weights in enumerate(layers):
-            _write_layer(file, contract, weights, files.layer_scope(index))
-        _write_ends(file, contract, shared)
-        _write_vocabulary(file, contract, shared)
-        file.close()
+def write_fused(contract: Contract, weights: Weights, state_id: str, path: Path) -> None:
+    metadata = {"version": VERSION, "model": state_id, **_sizes(contract)}
+
+    def tensors() -> Tensors:
+        config = contract.config
+        yield _floats("norm_eps", config.norm_eps)
+        yield _floats("embedding_scale", config.d_model**0.5 if config.scale_embeddings else 1)
+        for index, layer in enumerate(weights.layers):
+            yield from _layer(contract, layer, files.layer_scope(index))
+        yield from _ends(contract, weights.shared)
+        yield from _vocabulary(contract, weights.shared, metadata)
+
+    write_tensors(path, tensors(), metadata)
 
 
-def _write_sizes(file: FusedFile, contract: Contract) -> None:
+def _sizes(contract: Contract) -> dict[str, int]:
     config, window = contract.config, Window.of(contract)
-    same = (
-        "n_layers", "d_model", "d_inner", "n_heads", "d_head", "mem_len", "segment_len",
-        "pre_norm", "gated", "zero_start", "bidirectional",
-    )  # fmt: skip
-    file.integers(
-        **{name: getattr(config, name) for name in same},
-        max_segment_len=contract.max_segment_len,
-        furthest=window.furthest,
-        clamp=window.clamp,
-        ahead=window.ahead,
-        memory_format=_DEFAULT_MEMORY[contract.precision],
-        activation=_ACTIVATIONS.index(config.activation),
-    )
-    file.floats("norm_eps", config.norm_eps)
-    file.floats("embedding_scale", config.d_model**0.5 if config.scale_embeddings else 1)
+    sizes = {name: int(getattr(config, name)) for name in (*_SIZES, *_SWITCHES)} | {
+        "max_segment_len": contract.max_segment_len,
+        "furthest": window.furthest,
+        "clamp": window.clamp,
+        "ahead": window.ahead,
+        "memory_format": _DEFAULT_MEMORY[contract.precision],
+        "activation": _ACTIVATIONS.index(config.activation),
+        "input_width": 0 if contract.input == "tokens" else contract.input_width,
+        "side_inputs": config.side_inputs,
+        "n_clusters": len(config.clusters),
+        "has_head": int(contract.output == "log_probs"),
+    }
+    for scope in map(files.layer_scope, range(config.n_layers)):
+        sizes[f"{scope}attention_activation"] = int(config.attention_relu)
+        sizes[f"{scope}feed_forward_activation"] = int(config.feed_forward_relu)
+    for end, chain in ("input", config.input_layers), ("output", config.output_layers):
+        sizes[f"n_{end}s"] = len(chain)
+        for i, dense in enumerate(chain):
+            sizes[f"{end}_{i}/width"] = dense.outputs
+            sizes[f"{end}_{i}/activation"] = _ACTIVATIONS.index(dense.activation)
+    for i, ids in enumerate(config.clusters):
+        sizes |= {f"cluster_{i}/count": len(ids), f"cluster_{i}/width": config.width_of(i)}
+    return sizes
 
 
-def _write_layer(file: FusedFile, contract: Contract, weights: Weights, scope: str) -> None:
+def _layer(contract: Contract, weights: Mapping[str, Weight], scope: str) -> Tensors:
     config, window = contract.config, Window.of(contract)
-    file.integers(
-        scope,
-        attention_activation=config.attention_relu,
-        feed_forward_activation=config.feed_forward_relu,
-    )
     for name, weight in weights.items():
         if len(weight.shape) == 1:
-            file.floats(scope + name, _floats(weight.data))
+            yield _floats(scope + name, weight.data.read())
         elif name != "positions":
-            _write_matrix(file, scope + name, weight)
-    table = _floats(weights["positions"].data)[:, : config.d_head + 1].transpose(0, 2, 1)
+            yield from _matrix(scope + name, weight)
+    table = weights["positions"].data.read()[:, : config.d_head + 1].transpose(0, 2, 1)
     later = window.clamp + 2
     falling = table[:, [*range(window.clamp, -1, -1), *range(later, later + window.ahead)]]
-    file.floats(f"{scope}positions", falling[..., :-1])
-    file.floats(f"{scope}position_bias", padded(falling[..., -1], 1, 16))
+    yield _floats(f"{scope}positions", falling[..., :-1])
+    yield _floats(f"{scope}position_bias", _padded(falling[..., -1], 1, 16))
     if config.token_types:
-        file.floats(f"{scope}type_keys", table[:, -1])
+        yield _floats(f"{scope}type_keys", table[:, -1])
 
 
-def _write_ends(file: FusedFile, contract: Contract, shared: Weights) -> None:
-    config, takes_ids = contract.config, contract.input == "tokens"
-    file.integers(
-        input_width=0 if takes_ids else contract.input_width, side_inputs=config.side_inputs
-    )
+def _ends(contract: Contract, shared: Mapping[str, Weight]) -> Tensors:
+    config = contract.config
     for end, chain in ("input", config.input_layers), ("output", config.output_layers):
-        file.integers("", **{f"n_{end}s": len(chain)})
-        for i, dense in enumerate(chain):
-            scope, activation = f"{end}_{i}/", _ACTIVATIONS.index(dense.activation)
-            file.integers(scope, width=dense.outputs, activation=activation)
-            _write_matrix(file, f"{scope}matrix", shared[f"{end}_{i}"])
-            file.floats(f"{scope}matrix_bias", _floats(shared[f"{end}_{i}_bias"].data))
+        for i in range(len(chain)):
+            yield from _matrix(f"{end}_{i}/matrix", shared[f"{end}_{i}"])
+            yield _floats(f"{end}_{i}/matrix_bias", shared[f"{end}_{i}_bias"].data.read())
     for name in ("final_norm_scale", "final_norm_shift") if config.final_norm else ():
-        file.floats(name, _floats(shared[name].data))
+        yield _floats(name, shared[name].data.read())
 
 
-def _write_vocabulary(file: FusedFile, contract: Contract, shared: Weights) -> None:
-    config, written = contract.config, dict[Weight, str]()
-    file.integers(n_clusters=len(config.clusters), has_head=contract.output == "log_probs")
-
-    def table(name: str, stored: str) -> None:
-        if (weight := shared.get(stored)) and written.setdefault(weight, name) != name:
-            file.alias(name, written[weight])
-        elif weight:
-            _write_table(file, name, weight)
-
-    for i, ids in enumerate(config.clusters):
-        scope = f"cluster_{i}/"
-        file.integers(scope, count=len(ids), width=config.width_of(i))
-        table(f"{scope}embedding", f"embed_table_{i}")
-        table(f"{scope}embedding_projection", f"embed_projection_{i}")
-        table(f"{scope}head", f"head_table_{i}")
+def _vocabulary(contract: Contract, shared: Mapping[str, Weight], ties: dict[str, Any]) -> Tensors:
+    tables, biases = {"tails": "tails_table"}, {"tails_bias": "tails_bias"}
+    for i in range(len(contract.config.clusters)):
+        tables[f"cluster_{i}/embedding"] = f"embed_table_{i}"
+        tables[f"cluster_{i}/embedding_projection"] = f"embed_projection_{i}"
+        tables[f"cluster_{i}/head"] = f"head_table_{i}"
+        biases[f"cluster_{i}/head_bias"] = f"head_bias_{i}"
         if projection := shared.get(f"head_projection_{i}"):
-            _write_matrix(file, f"{scope}head_projection", projection)
-        if bias := shared.get(f"head_bias_{i}"):
-            file.floats(f"{scope}head_bias", _floats(bias.data))
-    table("tails", "tails_table")
-    if bias := shared.get("tails_bias"):
-        file.floats("tails_bias", _floats(bias.data))
+            yield from _matrix(f"cluster_{i}/head_projection", projection)
+    yield from (_floats(name, shared[b].data.read()) for name, b in biases.items() if b in shared)
+    written: dict[Weight, str] = {}
+    for name, weight in (
+        (name, shared[table]) for name, table in tables.items() if table in shared
+    ):
+        if (first := written.setdefault(weight, name)) == name:
+            yield from _table(name, weight)
+            continue
+        for suffix in ("", "_scales", "_sums") if weight.scales else ("",):
+            ties[name + suffix] = first + suffix
 
 
-def _write_matrix(file: FusedFile, name: str, weight: Weight) -> None:
-    """One that is stored as [inputs, outputs]."""
-    (rows, columns), (kind, _), values = weight.shape, _KINDS[weight.data.dtype], _read(weight.data)
-    if kind == Kind.INT4:
-        assert weight.scales is not None
-        scales = _floats(weight.scales)
-        file.matrix(name, kind, (rows, columns), [int4_strips(values, scales)])
-        by_block = values.reshape(len(scales), -1, columns).sum(1, dtype=np.float64)
-        file.floats(f"{name}_sums", (by_block * scales).sum(0))
-        return
-    file.matrix(name, kind, (rows, columns), [strips_of(values, kind)])
-    if weight.scales is not None:
-        _write_scales(file, name, weight.scales, values.sum(0, dtype=np.int64))
+def _matrix(name: str, weight: Weight) -> Tensors:
+    """Packs one that is stored as [inputs, outputs]."""
+    values = weight.data.read()
+    if weight.scales is None:
+        yield name, _strips(values)
+    elif weight.is_int4:
+        yield from _int4_matrix(name, values.view(np.int8), weight.scales.read())
+    else:
+        yield name, _strips(values)
+        yield from _scales(name, weight.scales.read(), values.sum(0, dtype=np.int64))
 
 
-def _write_table(file: FusedFile, name: str, weight: Weight) -> None:
-    """One that is stored as [outputs, inputs]. A vocabulary may be huge, so it goes in pieces."""
-    (columns, rows), (kind, _), sums = weight.shape, _KINDS[weight.data.dtype], []
-
-    def pieces() -> Iterator[NDArray[Any]]:
-        for start in range(0, columns, _IDS_AT_ONCE):
-            values = _read(weight.data, range(start, min(start + _IDS_AT_ONCE, columns)))
-            if weight.scales is not None:
-                sums.append(values.sum(1, dtype=np.int64))
-            yield strips_of(values.T, kind)
-
-    file.matrix(name, kind, (rows, columns), pieces())
-    if weight.scales is not None:
-        _write_scales(file, name, weight.scales, np.concatenate(sums))
+def _int4_matrix(name: str, packed: NDArray[np.int8], scales: NDArray[np.float32]) -> Tensors:
+    """A column's byte j holds rows j and j + 4 of a line. Each block's scales follow its lines."""
+    blocks, columns = scales.shape
+    values = (np.stack([packed << 4, packed], axis=-1) >> 4).reshape(-1, columns)
+    nibbles = _strips(values.view(np.uint8) & 0xF, depth=8)
+    lines = (nibbles[..., :4] | nibbles[..., 4:] << 4).reshape(len(nibbles), blocks, -1)
+    by_block = np.ascontiguousarray(_strips(scales)[..., 0]).view(np.uint8)
+    yield name, np.concatenate([lines, by_block], axis=-1)
+    sums = values.reshape(blocks, -1, columns).sum(1, dtype=np.float64)
+    yield _floats(f"{name}_sums", (sums * scales).sum(0))
 
 
-def _write_scales(file: FusedFile, name: str, stored: ir.TensorProtocol, sums: Any) -> None:
-    scales = _floats(stored)
-    file.floats(f"{name}_scales", scales)
-    file.floats(f"{name}_sums", sums * scales)
+def _table(name: str, weight: Weight) -> Tensors:
+    """Packs one that is stored as [outputs, inputs]. A vocabulary may be huge, so it goes in pieces."""
+    sums = []
+    for start in range(0, weight.shape[0], _IDS_AT_ONCE):
+        values = weight.data.read(range(start, min(start + _IDS_AT_ONCE, weight.shape[0])))
+        if weight.scales:
+            sums.append(values.sum(1, dtype=np.int64))
+        yield name, _strips(values.T)
+    if weight.scales:
+        yield from _scales(name, weight.scales.read(), np.concatenate(sums))
 
 
-def _read(tensor: ir.TensorProtocol, rows: range | None = None) -> NDArray[Any]:
-    """Read, not mapped, so that export doesn't end up holding the whole file."""
-    assert isinstance(tensor, ir.ExternalTensor)
-    (kind, dtype), (height, *rest) = _KINDS[tensor.dtype], tensor.shape.numpy()
-    rows, per_row, start = rows or range(height), math.prod(rest), tensor.offset or 0
-    if kind == Kind.INT4:
-        packed = np.fromfile(tensor.path, np.int8, height * per_row // 2, offset=start)
-        return (np.stack([packed << 4, packed], axis=-1) >> 4).reshape(height, *rest)
-    start += rows.start * per_row * np.dtype(dtype).itemsize
-    return np.fromfile(tensor.path, dtype, len(rows) * per_row, offset=start).reshape(-1, *rest)
+def _scales(name: str, scales: NDArray[np.float32], sums: NDArray[np.int64]) -> Tensors:
+    yield _floats(f"{name}_scales", scales)
+    yield _floats(f"{name}_sums", sums * scales)
 
 
-def _floats(tensor: ir.TensorProtocol) -> NDArray[np.float32]:
-    return _read(tensor).view(tensor.dtype.numpy()).astype(np.float32, copy=False)
+def _floats(name: str, values: ArrayLike) -> tuple[str, NDArray[np.float32]]:
+    return name, _padded(np.ravel(values).astype(np.float32), 0, _STRIP)
+
+
+def _strips(matrix: NDArray[Any], depth: int | None = None) -> NDArray[Any]:
+    """Returns [rows, columns] as [strips, lines, 64, depth]."""
+    depth = depth or {"bfloat16": 2, "int8": 4}.get(matrix.dtype.name, 1)
+    padded = _padded(_padded(matrix, 0, depth), 1, _STRIP)
+    return padded.reshape(-1, depth, padded.shape[1] // _STRIP, _STRIP).transpose(2, 0, 3, 1)
+
+
+def _padded(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:
+    if not (missing := -array.shape[axis] % multiple):
+        return array
+    return np.pad(array, [(0, missing * (i == axis)) for i in range(array.ndim)])

@@ -1,7 +1,4 @@
-"""How operations are written for any runtime, and for ONNX Runtime on a GPU and on a CPU.
-
-All read the same stored weights.
-"""
+"""How operations are written for any runtime, and for ONNX Runtime on a CPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from txl_export.bundle.weights import INT4_BLOCK, Weight
 from txl_export.export.builder import GraphBuilder
 from txl_export.export.symbol import FLOAT, Operand, Symbol
-from txl_export.export.weights import Weight
-from txl_export.model.reference.quantization import INT4_BLOCK
 
 _ORT_DOMAIN = "com.microsoft"
 _BFLOAT16 = ir.DataType.BFLOAT16
@@ -53,7 +49,7 @@ class PortableBuilder(GraphBuilder):
             return self.op(
                 "Gemm", rows, self.op("DequantizeLinear", weight, scales, axis=0), transB=1
             )
-        if weight.data.dtype == ir.DataType.INT8:
+        if not weight.is_int4:
             return self.op("MatMul", rows, self.op("DequantizeLinear", weight, scales, axis=1))
         if padding := -weight.shape[0] % INT4_BLOCK:
             rows = self.op("Pad", rows, self.constant([0, 0, 0, padding], np.int64))
@@ -62,23 +58,7 @@ class PortableBuilder(GraphBuilder):
 
     def scales(self, weight: Weight) -> ir.Value:
         assert weight.scales is not None
-        return self.initializer(weight.scales)
-
-
-class CudaBuilder(PortableBuilder):
-    """Nothing in a step passes between the host and the device."""
-
-    def lower(
-        self, op_type: str, inputs: Sequence[Symbol], dtype: ir.DataType, attributes: dict[str, Any]
-    ) -> ir.Value:
-        if op_type == "Mod":  # CUDA's waits for the device, to see whether it divided by zero
-            count, period = inputs
-            return self.value((count - count.op("Div", period) * period).operand)
-        if op_type == "Shape":  # what is computed from one stays on the CPU, and is uploaded
-            shape = self.value(inputs[0].operand).shape
-            if shape is not None and isinstance(size := shape[attributes["start"]], int):
-                return self.constant([size], np.int64)
-        return super().lower(op_type, inputs, dtype, attributes)
+        return self.stored(weight.scales)
 
 
 class CpuBuilder(PortableBuilder):
@@ -98,7 +78,7 @@ class CpuBuilder(PortableBuilder):
         return self.op("Mul", rows, self.op("Unsqueeze", scales, self.constant([-1], np.int64)))
 
     def product(self, rows: ir.Value, weight: Weight, transposed: bool) -> ir.Value:
-        if weight.data.dtype != ir.DataType.INT8:
+        if weight.is_int4:
             return super().product(rows, weight, transposed)
         # Each token has its own scale. ONNX Runtime's dynamic quantization has one per tensor,
         # which would make a stream depend on its neighbours and on its own later tokens.

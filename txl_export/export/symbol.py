@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from txl_export.export.weights import Weight
+from txl_export.bundle.weights import Weight
 
 if TYPE_CHECKING:
     from txl_export.export.builder import GraphBuilder
@@ -45,10 +45,6 @@ class Symbol:
             return Symbol(self.graph, self.graph.constant(other, np.int64), INT64)
         return concat([x if isinstance(x, Symbol) else self.like([x]) for x in other], axis=0)
 
-    def named(self, name: str) -> Symbol:
-        self.graph.value(self.operand).name = name
-        return self
-
     def to(self, dtype: ir.DataType) -> Symbol:
         return self if dtype == self.dtype else self.op("Cast", dtype=dtype, to=int(dtype))
 
@@ -69,7 +65,7 @@ class Symbol:
     def unsqueeze(self, *axes: int) -> Symbol:
         return self.op("Unsqueeze", axes)
 
-    def slice(self, axis: int, start: int, stop: int) -> Symbol:
+    def slice(self, axis: int, start: Symbol | int, stop: Symbol | int) -> Symbol:
         return self.op("Slice", [start], [stop], [axis], [1])
 
     def chunk(self, count: int, axis: int) -> list[Symbol]:
@@ -94,6 +90,12 @@ class Symbol:
 
     def __and__(self, other: Symbol) -> Symbol:
         return self.op("And", other)
+
+    def __or__(self, other: Symbol) -> Symbol:
+        return self.op("Or", other)
+
+    def equals(self, other: Like) -> Symbol:
+        return self.op("Equal", other, dtype=BOOL)
 
     def __lt__(self, other: Like) -> Symbol:
         return self.op("Less", other, dtype=BOOL)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from txl_export.backends import Backend
 from txl_export.backends.source import at_lengths_of, load_source
 from txl_export.backends.validation import check_ids
-from txl_export.bundle import Bundle, Contract, files
+from txl_export.bundle import Bundle, Contract
 from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError
 from txl_export.parity.against import OwnOutputs
 from txl_export.parity.against_file import read_against
 from txl_export.parity.agreement import Agreement, assumptions, judge_backend, judge_reference
 from txl_export.parity.compare import compare_segments, diverged
-from txl_export.parity.coverage import cpu_backends, files_run_by, other_backends_note
+from txl_export.parity.coverage import files_run_by, other_backends_note
 from txl_export.parity.expected import Expected
 from txl_export.parity.likely import COARSE_FORMATS, LikelyText
 from txl_export.parity.recording import Recording
@@ -55,7 +55,7 @@ def check_parity(
     on the CPU, or the fused one on an install that lacks it.
     """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    backend = backend or open_backend(bundle, cpu_backends(bundle)[0])
+    backend = backend or open_backend(bundle)
     contract, by_format = bundle.contract, _tolerance_of_formats(bundle, backend)
     chosen = tolerance or bundle.manifest.tolerance
     if tolerance is None:
@@ -79,7 +79,7 @@ def check_parity(
     expected: Iterable[Expected]
     likely: LikelyText | None
     if loaded is None:
-        recording = Recording.load(bundle.path(files.RECORDING))
+        recording = Recording.of(bundle)
         scenario, expected = recording.scenario, recording.replay(backend.contract)
         likely = recording.likely
     else:

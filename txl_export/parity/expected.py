@@ -82,9 +82,9 @@ def _output_errors(
     """The largest error, the relative error, top-1 agreement, and the sum of the losses."""
     largest, squares, spreads, agreed = [], [], [], []
     for row, positions in pieces(segment):
-        wanted, favourites, columns = expected.outputs(row, positions)
+        wanted, top_ids, columns = expected.outputs(row, positions)
         got = outputs_of(contract, prediction, row, positions)
-        agreed.append(got.argmax(-1) == favourites)
+        agreed.append(got.argmax(-1) == top_ids)
         # NaN outside the sampled columns is a miss too.
         difference = (
             (got if columns is None else got[:, columns]) - wanted + 0 * got.sum(-1, keepdims=True)

@@ -29,7 +29,7 @@ class LikelyText:
     lengths: Ints
     columns: Ints  # [segments, rows, length, draws]
     outputs: Floats  # the same shape
-    favourites: Ints  # [segments, rows, length]
+    top_ids: Ints  # [segments, rows, length]
 
     @property
     def scenario(self) -> Scenario:
@@ -38,7 +38,7 @@ class LikelyText:
     @np.errstate(all="ignore")
     def measure(self, backend: Backend, limit: float) -> Divergence:
         contract, slots = backend.contract, [backend.pool.take() for _ in self.lengths[0]]
-        got, favourites = np.empty_like(self.outputs), np.empty_like(self.favourites)
+        got, top_ids = np.empty_like(self.outputs), np.empty_like(self.top_ids)
         for index, segment in enumerate(self.scenario.segments(contract)):
             prediction = segment.feed(slots)
             for row, positions in pieces(segment):
@@ -47,11 +47,11 @@ class LikelyText:
                     outputs_of(contract, prediction, row, positions),
                 )
                 got[at] = np.take_along_axis(values, self.columns[at], axis=-1)
-                favourites[at] = values.argmax(-1)
+                top_ids[at] = values.argmax(-1)
         by_segment = _divergences(contract, got, self.outputs).mean(axis=(1, 2, 3))
         return Divergence(
-            float(by_segment.mean()), limit, float((favourites == self.favourites).mean()),
-            self.favourites.size, int(by_segment.argmax()),
+            float(by_segment.mean()), limit, float((top_ids == self.top_ids).mean()),
+            self.top_ids.size, int(by_segment.argmax()),
         )  # fmt: skip
 
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from txl_export.bundle import Contract, Memory
+from txl_export.bundle import Bundle, Contract, Memory, files
 from txl_export.bundle.memory import Floats, Ints
+from txl_export.bundle.tensorfile import read_entries, write_tensors
 from txl_export.errors import CheckError, InputError
 from txl_export.parity.expected import Expected, by_layer, pieces
 from txl_export.parity.likely import COARSE_FORMATS, LikelyText
@@ -35,7 +36,7 @@ class Recording:
     columns: Ints  # the outputs that were kept at each position
     features: Ints  # the features that were kept of each sampled state
     outputs: Floats  # [segments, rows, length, columns]
-    favourites: Ints  # [segments, rows, length]
+    top_ids: Ints  # [segments, rows, length]
     nll: Floats  # [segments, rows, length]
     memory: Floats  # [segments, rows, layers, states, features]
     likely: LikelyText | None = None  # for coarse precisions
@@ -62,7 +63,7 @@ class Recording:
         recording = cls(
             scenario.ids, scenario.lengths, columns, features,
             outputs=np.zeros((*shape, len(columns)), np.float32),
-            favourites=np.zeros(shape, np.int64),
+            top_ids=np.zeros(shape, np.int64),
             nll=np.zeros(shape, np.float32),
             memory=np.zeros((*shape[:2], config.n_layers, _STATES * bool(config.mem_len), len(features)), np.float32),
         )  # fmt: skip
@@ -73,9 +74,9 @@ class Recording:
         )
         for index, (segment, live) in enumerate(steps):
             for row, positions in pieces(segment):
-                values, favourites, _ = live.outputs(row, positions)
+                values, top_ids, _ = live.outputs(row, positions)
                 recording.outputs[index, row, positions] = values[:, columns]
-                recording.favourites[index, row, positions] = favourites
+                recording.top_ids[index, row, positions] = top_ids
             if live.nll is not None:
                 recording.nll[index, :, : live.nll.shape[1]] = live.nll
             for row, memory in enumerate(live.hidden_memories):
@@ -95,21 +96,30 @@ class Recording:
         arrays = dict(vars(self))
         if likely := arrays.pop("likely"):
             arrays |= {_LIKELY + name: array for name, array in vars(likely).items()}
-        np.savez_compressed(path, **arrays)
+        write_tensors(path, arrays.items(), {})
 
     @classmethod
-    def load(cls, path: Path) -> Recording:
+    def of(cls, bundle: Bundle) -> Recording:
+        is_old = files.OLD_RECORDING in bundle.manifest.files
+        path, remedy = (
+            bundle.path(files.OLD_RECORDING if is_old else files.RECORDING),
+            "export the bundle again",
+        )
         try:
-            with np.load(path, allow_pickle=False) as arrays:
-                likely = None
-                if f"{_LIKELY}ids" in arrays:
-                    likely = LikelyText(*(arrays[_LIKELY + f.name] for f in fields(LikelyText)))
-                names = [field.name for field in fields(cls) if field.name != "likely"]
-                return cls(**{name: arrays[name] for name in names}, likely=likely)
+            if is_old:
+                with np.load(path, allow_pickle=False) as stored:
+                    arrays = {
+                        name.replace("favourites", "top_ids"): stored[name] for name in stored
+                    }
+            else:
+                arrays = {name: each.read() for name, each in read_entries(path, remedy)[0].items()}
+            likely = None
+            if f"{_LIKELY}ids" in arrays:
+                likely = LikelyText(*(arrays[_LIKELY + f.name] for f in fields(LikelyText)))
+            names = [field.name for field in fields(cls) if field.name != "likely"]
+            return cls(**{name: arrays[name] for name in names}, likely=likely)
         except (KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(
-                f"{path} is not a recording ({error}); export the bundle again"
-            ) from error
+            raise InputError(f"{path} is not a recording ({error}); {remedy}") from error
 
     @property
     def scenario(self) -> Scenario:
@@ -127,7 +137,7 @@ class _RecordedSegment(Expected):
 
     def outputs(self, row: int, positions: slice) -> tuple[Floats, Ints, Ints]:
         recording, at = self._recording, (self._index, row, positions)
-        return recording.outputs[at], recording.favourites[at], recording.columns
+        return recording.outputs[at], recording.top_ids[at], recording.columns
 
     def memory(self, row: int) -> list[Floats]:
         return list(self._recording.memory[self._index, row])

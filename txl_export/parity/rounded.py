@@ -42,7 +42,7 @@ def record_likely_text(model: TransformerXL, contract: Contract) -> LikelyText:
             values = reference_outputs(rounded, contract, prediction, row, positions)
             text.columns[at] = _draw(values, contract, random)
             text.outputs[at] = np.take_along_axis(values, text.columns[at], axis=-1)
-            text.favourites[at] = values.argmax(-1)
+            text.top_ids[at] = values.argmax(-1)
     return text
 
 

@@ -90,7 +90,7 @@ class Scenario:
                 tokens if contract.input == "tokens" else _vectors(contract)[tokens % _EMBEDDINGS],
                 lengths,
                 targets if contract.output == "log_probs" else None,
-                tokens % _TOKEN_TYPES if contract.config.token_types else None,
+                tokens % _TOKEN_TYPES if contract.takes_token_types else None,
             )
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from txl_export import limits
 from txl_export.backends.backend import Backend
-from txl_export.backends.cpu import FusedBackend, obstacle
+from txl_export.backends.cpu.backend import FusedBackend, why_unavailable
 from txl_export.backends.ort.cpu import OrtBackend
+from txl_export.backends.ort.whole import WholeGraphBackend
 from txl_export.backends.source import load_source
-from txl_export.bundle import Bundle
+from txl_export.bundle import Bundle, files
 from txl_export.errors import InputError
 from txl_export.machine.cores import default_threads
 from txl_export.optional import require
@@ -38,10 +39,8 @@ def _tensorrt(bundle: Bundle, options: BackendOptions) -> Backend:
     return TensorRtBackend(bundle, options.engine)
 
 
-def _ort_gpu(bundle: Bundle, options: BackendOptions, *, tensorrt: bool) -> Backend:
-    from txl_export.backends.ort.gpu import OrtGpuBackend
-
-    return OrtGpuBackend(bundle, options.threads, tensorrt=tensorrt)
+def _whole_graph(name: str) -> Callable[[Bundle, BackendOptions], Backend]:
+    return lambda bundle, options: WholeGraphBackend(bundle, name, options.threads)
 
 
 def _fused_cuda(bundle: Bundle, options: BackendOptions) -> Backend:
@@ -58,9 +57,9 @@ BACKENDS: dict[str, Callable[[Bundle, BackendOptions], Backend]] = {
     ),
     "fused-cuda": _fused_cuda,
     "onnxruntime": lambda bundle, options: OrtBackend(bundle, options.threads),
-    "onnxruntime-whole": lambda bundle, options: OrtBackend(bundle, options.threads, whole=True),
-    "onnxruntime-cuda": lambda bundle, options: _ort_gpu(bundle, options, tensorrt=False),
-    "onnxruntime-tensorrt": lambda bundle, options: _ort_gpu(bundle, options, tensorrt=True),
+    "onnxruntime-whole": _whole_graph("onnxruntime-whole"),
+    "onnxruntime-cuda": _whole_graph("onnxruntime-cuda"),
+    "onnxruntime-tensorrt": _whole_graph("onnxruntime-tensorrt"),
     "tensorrt": _tensorrt,
     "eager": lambda bundle, options: _eager(bundle, options, "cpu"),
     "eager-cuda": lambda bundle, options: _eager(bundle, options, "cuda"),
@@ -75,7 +74,8 @@ def check_backend_name(name: str) -> str:
 
 def default_backend(bundle: Bundle) -> str:
     """The fastest that runs this bundle on this machine's CPU."""
-    return "onnxruntime" if obstacle(bundle) else "fused"
+    has_graphs = files.BODY in bundle.manifest.files
+    return "onnxruntime" if has_graphs and why_unavailable(bundle) else "fused"
 
 
 def open_backend(

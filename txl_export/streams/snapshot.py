@@ -1,28 +1,42 @@
-"""A stream's state as a file: a zip of one JSON header and raw little-endian floats."""
+"""A stream's state as a safetensors file, which the C interface reads and writes too.
+
+`seen` counts its tokens, `memory` holds the layers' states, and `recent` its last ids. What comes
+next is given by `hidden`, the last token's output, or by `log_probs`. `held` and `flags` belong to
+its text. The metadata names the model, and has the CRC-32 of the tensors' bytes.
+"""
+
+from __future__ import annotations
 
 import json
-import math
 import zipfile
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from txl_export.backends import Distribution
+from txl_export.backends import Backend, Distribution
+from txl_export.backends.head import HeadDistribution
+from txl_export.backends.validation import check_ids
 from txl_export.bundle import Contract, Memory
-from txl_export.bundle.memory import MAX_SEEN, Floats
+from txl_export.bundle.memory import MAX_SEEN
+from txl_export.bundle.tensorfile import read_entries, write_tensors
 from txl_export.errors import InputError
 from txl_export.limits import check_range
 from txl_export.storage.atomic import new_file
-from txl_export.storage.jsonfile import check_format, parse_json
+from txl_export.storage.jsonfile import check_format
 from txl_export.text.tokenizer import HeldText
 
 FORMAT = "txl-export state"
-FORMAT_VERSION = 1
-_HEADER = "state.json"
-_MAX_HEADER_BYTES = 2**20
-
+FORMAT_VERSION = 2
 RECENT = 256  # the ids that a stream keeps, for the repetition penalty
+
+Arrays = dict[str, NDArray[Any]]
+
+_REMEDY = "restore it from a copy"
 
 
 @dataclass(frozen=True)
@@ -34,72 +48,113 @@ class Snapshot:
     raw: bool | None
 
     def save(self, path: Path, contract: Contract, model_id: str) -> None:
-        arrays = dict(zip(contract.memory_names, self.memory.tensors, strict=True))
-        header = {
-            "format": FORMAT,
-            "version": FORMAT_VERSION,
-            "model": model_id,
-            "seen": self.memory.seen,
+        arrays: Arrays = {
+            "seen": np.array([self.memory.seen], np.int64),
+            "recent": np.array(self.recent, np.int64),
+            "memory": np.array(self.memory.tensors, np.float32),
+            "held": _as_array(self.held.text.encode(errors="surrogatepass")),
+            "flags": _as_array(json.dumps([self.raw, *self.held[1:]]).encode()),
         }
-        header |= {"last_token": self.recent[-1] if self.recent else None, "recent": self.recent}
-        header |= {"held": self.held, "raw": self.raw, "clusters": 0}
         if self.upcoming is not None:
-            header["clusters"] = len(self.upcoming.clusters)
             arrays["log_probs"] = self.upcoming.log_probs()
-            arrays["totals"] = np.array(list(self.upcoming.totals.values()), np.float32)
-        with new_file(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-            archive.writestr(_HEADER, json.dumps(header))
-            for name, array in arrays.items():
-                archive.writestr(name, array.astype("<f4").tobytes())
+        if isinstance(self.upcoming, HeadDistribution):
+            arrays["hidden"] = self.upcoming.head.hidden(self.upcoming.vector)[0]
+        metadata = {"format": FORMAT, "version": FORMAT_VERSION, "model": model_id}
+        with new_file(path) as draft:
+            write_tensors(draft, arrays.items(), metadata | {"crc32": _checksum(arrays)})
 
     @classmethod
-    def load(cls, path: Path, contract: Contract, model_id: str) -> "Snapshot":
+    def load(cls, path: Path, backend: Any, model_id: str) -> Snapshot:
         try:
-            with zipfile.ZipFile(path) as archive:
-                return cls._read(archive, str(path), contract, model_id)
+            is_old = path.is_file() and _starts_as_zip(path)
+            read = _read_format_1 if is_old else _read
+            return cls._of(
+                read(path, getattr(backend, "contract", backend), model_id), backend, path
+            )
         except InputError:
             raise
-        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        except PermissionError as error:
             raise InputError(f"can't read {path}: {error.strerror}; check the path") from error
         except Exception as error:  # a damaged zip can raise nearly anything
             raise InputError(
-                f"{path} is not a saved state, or is truncated or altered ({error}); restore it from a copy"
+                f"{path} is not a saved state, or is truncated or altered ({error}); {_REMEDY}"
             ) from error
 
     @classmethod
-    def _read(
-        cls, archive: zipfile.ZipFile, name: str, contract: Contract, model_id: str
-    ) -> "Snapshot":
-        def floats(member: str, *shape: int) -> Floats:
-            if archive.getinfo(member).file_size != 4 * math.prod(shape):
-                raise ValueError(f"{member} has the wrong size")
-            return np.frombuffer(archive.read(member), "<f4").reshape(shape)
-
-        if archive.getinfo(_HEADER).file_size > _MAX_HEADER_BYTES:
-            raise ValueError("its header is too large")
-        header = parse_json(archive.read(_HEADER), name)
-        check_format(header, FORMAT, FORMAT_VERSION, name)
-        if header["model"] != model_id:
-            raise InputError(
-                f"{name} was saved by a different model (other weights, settings, memory form, output "
-                "or precision); restore it with the bundle that saved it, and on eager only if eager saved it"
-            )
-        config = contract.config
-        seen = check_range(f"the count of tokens in {name}", header["seen"], 0, MAX_SEEN)
-        shape = contract.memory_shape(contract.remembered(seen))
-        memory = Memory(seen, [floats(member, *shape) for member in contract.memory_names])
+    def _of(cls, arrays: Arrays, backend: Backend, path: Path) -> Snapshot:
+        contract, config = (c := getattr(backend, "contract", backend)), c.config
+        seen = check_range(f"the count of tokens in {path}", arrays["seen"].item(), 0, MAX_SEEN)
+        shape = len(contract.memory_names), *contract.memory_shape(contract.remembered(seen))
+        memory = Memory(seen, list(arrays["memory"].view(np.float32).reshape(shape)))
         upcoming = None
+        if "log_probs" in arrays:
+            log_probs = arrays["log_probs"].view(np.float32).reshape(config.vocab_size)
+            upcoming = Distribution.of(log_probs, config.clusters)
+        elif len(arrays.get("hidden", ())) and contract.output == "log_probs":
+            if not backend.gives_hidden:
+                raise InputError(f"{backend.name} can't continue {path}; use another backend")
+            hidden = arrays["hidden"].view(np.float32).reshape(1, contract.hidden_width)
+            upcoming = backend.pool.head.distribution(backend.pool.head.upload(hidden))
+        raw, *flags = (
+            json.loads(arrays["flags"].tobytes()) if "flags" in arrays else (None, seen > 0)
+        )
+        if not (isinstance(raw, bool | None) and all(isinstance(flag, bool) for flag in flags)):
+            raise ValueError("its flags are malformed")
+        text = bytes(arrays.get("held", b"")).decode(errors="surrogatepass")
+        recent = check_ids(arrays["recent"], config.vocab_size).tolist()
+        return cls(memory, upcoming, recent, HeldText(text, *flags), raw)
+
+
+def _read(path: Path, contract: Contract, model_id: str) -> Arrays:
+    entries, metadata = read_entries(path, _REMEDY)
+    _check_header(metadata | {"version": int(metadata.get("version", 0))}, path, model_id)
+    arrays = {name: entry.read() for name, entry in entries.items()}
+    if str(_checksum(arrays)) != metadata["crc32"]:
+        raise ValueError("its checksum differs")
+    return arrays
+
+
+def _read_format_1(path: Path, contract: Contract, model_id: str) -> Arrays:
+    """It was a zip of a JSON header and raw floats."""
+    with zipfile.ZipFile(path) as archive:
+        most = 4 * max(contract.state_bytes, contract.config.vocab_size, 2**18)
+        if sum(member.file_size for member in archive.infolist()) > 2 * most:
+            raise ValueError("it is too large")
+        header = json.loads(archive.read("state.json"))
+        _check_header(header, path, model_id)
+        (text, continues), last = header["held"], header["last_token"]
+        arrays = {
+            "seen": np.array([header["seen"]]),
+            "recent": np.array(header.get("recent") or [last] * (last is not None), np.int64),
+            "memory": _as_array(b"".join(map(archive.read, contract.memory_names))),
+            "held": _as_array(text.encode(errors="surrogatepass")),
+            "flags": _as_array(json.dumps([header["raw"], continues]).encode()),
+        }
         if header["clusters"]:
-            clusters = config.clusters if header["clusters"] > 1 else [range(config.vocab_size)]
-            totals = floats("totals", len(clusters) - 1)
-            upcoming = Distribution.of(floats("log_probs", config.vocab_size), clusters, totals)
-        (text, continues), last_token, raw = header["held"], header["last_token"], header["raw"]
-        if not (
-            isinstance(text, str) and isinstance(continues, bool) and isinstance(raw, bool | None)
-        ):
-            raise ValueError("its header is malformed")
-        # Release 1 kept only the last token, and can still read these files.
-        recent = [*header.get("recent", [])[:-1], *([] if last_token is None else [last_token])]
-        for token in recent:
-            check_range(f"a last token in {name}", token, 0, config.vocab_size - 1)
-        return cls(memory, upcoming, recent, HeldText(text, continues), raw)
+            arrays["log_probs"] = _as_array(archive.read("log_probs"))
+    return arrays
+
+
+def _check_header(header: Mapping[str, Any], path: Path, model_id: str) -> None:
+    check_format(header, FORMAT, FORMAT_VERSION, str(path))
+    if header["model"] != model_id:
+        raise InputError(
+            f"{path} was saved by a different model (other weights, settings, memory form, output "
+            "or precision); restore it with the bundle that saved it, and on eager only if eager saved it"
+        )
+
+
+def _starts_as_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def _checksum(arrays: Arrays) -> int:
+    crc = 0
+    for array in arrays.values():
+        crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).data, crc)
+    return crc
+
+
+def _as_array(data: bytes) -> NDArray[np.uint8]:
+    return np.frombuffer(data, np.uint8)

@@ -7,19 +7,28 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
 from txl_export import limits
-from txl_export.backends.cpu import obstacle
+from txl_export.backends.cpu.backend import why_unavailable
 from txl_export.bundle import Bundle, Contract, files
-from txl_export.bundle.contract import InputKind, MemoryForm, OutputKind, Precision
+from txl_export.bundle.contract import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    TOKEN_TYPE_IDS,
+    InputKind,
+    MemoryForm,
+    OutputKind,
+    Precision,
+    Target,
+)
 from txl_export.bundle.manifest import Source
 from txl_export.checkpoints import UNKNOWN_LENGTHS_HINT, Checkpoint, load_checkpoint
 from txl_export.checkpoints.live import unwrapped
 from txl_export.errors import InputError
-from txl_export.export.graphs import write_graphs
+from txl_export.export.weights import write_model
 from txl_export.model import ModelConfig
 from txl_export.parity import ParityReport
 from txl_export.parity.agreement import Agreement, assumptions
@@ -72,6 +81,7 @@ def export_bundle(
     max_segment_len: int | None = None,
     memory: MemoryForm = "kv",
     precision: Precision = "fp32",
+    target: Target = "all",
     input_kind: InputKind = "tokens",
     output_kind: OutputKind | None = None,
     vocab: Location | None = None,
@@ -90,6 +100,11 @@ def export_bundle(
     The model also has to give what the .npz file `against` holds. Without one, a live module is
     called, and the model has to give what that does.
     """
+    limits.check_choice("the target", target, get_args(Target))
+    if target == "cpu" and memory != "kv":
+        raise InputError(
+            "the fused backend keeps keys and values; drop --memory, or use --for onnx"
+        )
     if tolerance is not None:
         check_tolerance(tolerance)
     if isinstance(checkpoint, Checkpoint) and (vocab or corpus or config or overrides or name_map):
@@ -122,6 +137,7 @@ def export_bundle(
             lengths = lengths.with_lengths(segment_len=longest)
         kinds = _kinds(checkpoint, input_kind, output_kind)
         contract = Contract(lengths, longest, memory, precision, *kinds)
+        contract = replace(contract, tokenizer_inputs=_tokenizer_inputs(checkpoint, contract))
         own = None if against is None else read_own(against, contract, tolerance)
         if own and max_segment_len is None:  # so that parity can take the same file
             contract = replace(contract, max_segment_len=max(longest, own.segment_len))
@@ -150,12 +166,12 @@ def export_bundle(
             checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin, checkpoint.random_weights,
             checkpoint.options,
         )  # fmt: skip
-        _write(checkpoint.with_config(lengths), contract, draft, progress)
+        _write(checkpoint.with_config(lengths), contract, source, target, draft, progress)
         task = checkpoint.task
         del checkpoint  # so that the reference and the runtime are never in memory together
         sealed = Bundle.seal(draft, contract, source, tolerance, task)
         reports = verification.check_backends(sealed, progress)
-        if files.FUSED in sealed.manifest.files and (cause := obstacle(sealed)):
+        if files.FUSED in sealed.manifest.files and (cause := why_unavailable(sealed)):
             notes.append(f"{files.FUSED} was written but not run: {cause}")
     return ExportResult(Bundle(output), reports, notes, agreement)
 
@@ -170,6 +186,12 @@ def _kinds(
         input_kind if checkpoint.config.vocab_size else "embeddings",
         output_kind or ("log_probs" if has_head else "hidden"),
     )
+
+
+def _tokenizer_inputs(checkpoint: Checkpoint, contract: Contract) -> tuple[str, ...]:
+    if checkpoint.family != "xlnet" or contract.input != "tokens":
+        return ()
+    return (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS)[: 2 + contract.config.token_types]
 
 
 def _check_size(contract: Contract) -> None:
@@ -204,12 +226,14 @@ def _notes(
 def _write(
     checkpoint: Checkpoint,
     contract: Contract,
+    source: Source,
+    target: Target,
     folder: Path,
     progress: StageProgress,
 ) -> None:
     model = checkpoint.model()
     progress("Writing the graphs", 0, 1)
-    write_graphs(model, contract, folder)
+    write_model(model, contract, source.fingerprint, folder, target)
     if checkpoint.tokenizer is not None:
         write_json(folder / files.VOCABULARY, checkpoint.tokenizer.to_dict())
     scenario = verification.recorded_scenario(contract)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from txl_export.bundle import Bundle, Contract, files
+from txl_export.bundle import Bundle, Contract
 from txl_export.checkpoints import Checkpoint
 from txl_export.errors import CheckError
 from txl_export.model import ModelConfig
@@ -77,12 +77,7 @@ def recorded_scenario(contract: Contract) -> Scenario:
 
 def check_backends(bundle: Bundle, progress: StageProgress) -> list[ParityReport]:
     reports = []
-    entries = {"onnxruntime": files.BODY, "onnxruntime-whole": files.MODEL}
-    if bundle.contract.precision == "bf16":
-        del entries["onnxruntime-whole"]
-    if "fused" in cpu_backends(bundle):
-        entries["fused"] = files.FUSED
-    for name, entry in entries.items():
+    for name, entry in cpu_backends(bundle).items():
         report = check_parity(
             bundle, open_backend(bundle, name), reference="recorded",
             progress=functools.partial(progress, f"Checking {entry}"),

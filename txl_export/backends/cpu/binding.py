@@ -44,11 +44,12 @@ class Batch(ctypes.Structure):
 
 _P, _N = c_void_p, c_int64
 _CHECKED = {
-    "txl_open": (c_char_p, _P, _P),
+    "txl_open_unchecked": (c_char_p, _P, _P),
     "txl_stream_new": (_P, _P),
     "txl_stream_fork": (_P, _P),
     "txl_stream_get_memory": (_P, _P, c_size_t),
     "txl_stream_set_memory": (_P, _N, _P, c_size_t),
+    "txl_stream_rewind": (_P, _N),
     "txl_step": (_P, _P),
     "txl_losses": (_P, _P, _N, _P, _P),
     "txl_cluster": (_P, _P, _N, _N, _P, _N),

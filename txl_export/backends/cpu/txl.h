@@ -1,8 +1,8 @@
 /* Runs a txl-export bundle on the CPU, with no Python.
  *
  * A function that can fail returns a txl_status, and txl_error() then says why. A failed call
- * changes no stream. Threads may share a model: their calls take turns. A stream is for one thread
- * at a time. A model keeps working in a child process after fork().
+ * changes no stream. Threads may share a model: their calls run one at a time. A stream is for one
+ * thread at a time. A model keeps working in a child process after fork().
  */
 #ifndef TXL_H
 #define TXL_H
@@ -54,9 +54,11 @@ typedef struct {
 } txl_info;
 
 /* `bundle` is the bundle's folder. Its fused.bin is mapped, and must not change while it is open.
- * Every size and offset in it is checked, but not the manifest's checksum. `options` may be NULL.
+ * It is checked against the SHA-256 in manifest.json. `options` may be NULL.
  */
 txl_status txl_open(const char* bundle, const txl_options* options, txl_model** model);
+/* For a host that has verified the SHA-256 itself. Sizes and offsets are still checked. */
+txl_status txl_open_unchecked(const char* bundle, const txl_options* options, txl_model** model);
 /* Free the model's streams first. */
 void txl_close(txl_model* model);
 const txl_info* txl_describe(const txl_model* model);
@@ -68,7 +70,8 @@ txl_status txl_stream_fork(const txl_stream* stream, txl_stream** twin);
 void txl_stream_free(txl_stream* stream);
 int64_t txl_stream_seen(const txl_stream* stream);
 
-/* A saved stream opens on any CPU, in any memory precision, with the bundle that saved it. */
+/* A saved stream opens on any CPU, in any memory precision, with the bundle that saved it. It has
+ * the format of Python's Stream.save, so each opens the other's. */
 size_t txl_stream_saved_bytes(const txl_stream* stream);
 txl_status txl_stream_save(const txl_stream* stream, void* buffer, size_t bytes);
 txl_status txl_stream_restore(txl_model* model, const void* buffer, size_t bytes,
@@ -87,7 +90,8 @@ typedef struct {
   double top_p;       /* 1 is off */
 } txl_sampling;
 
-/* Draws the next id, which the stream hasn't read until it is fed. Each draw advances `seed`. */
+/* Draws the next id, which the stream hasn't read until it is fed. Each call advances `seed`.
+ * A seed gives the tokens that it gives in Python. */
 txl_status txl_sample(txl_stream* stream, const txl_sampling* sampling, uint64_t* seed,
                       int64_t* id);
 
@@ -104,6 +108,8 @@ typedef struct {
 } txl_batch;
 
 txl_status txl_step(txl_model* model, const txl_batch* batch);
+/* Undoes a stream's last step, which began at `seen`. It predicts nothing until it reads more. */
+txl_status txl_stream_rewind(txl_stream* stream, int64_t seen);
 
 /* `hidden` is [rows, hidden_width], from txl_step. */
 txl_status txl_losses(txl_model* model, const float* hidden, int64_t rows, const int64_t* targets,

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from txl_export.errors import UnavailableError
-from txl_export.machine.onnx_runtime import FATAL_ONLY, load_onnxruntime
-from txl_export.machine.threads import check_threads
+from txl_export.machine.onnx_runtime import FATAL_ONLY, check_threads, load_onnxruntime
 from txl_export.optional import require
 
 CPU = "CPUExecutionProvider"
@@ -20,7 +19,7 @@ def runtime() -> Any:
     return onnxruntime
 
 
-def open_session(graph: Path | bytes, threads: int, providers: list[Any] | None = None) -> Any:
+def open_session(graph: Path, threads: int, providers: list[Any] | None = None) -> Any:
     """A session on the first of `providers`, or an error. The default is the CPU."""
     onnxruntime, providers = runtime(), providers or [CPU]
     wanted = providers[0] if isinstance(providers[0], str) else providers[0][0]
@@ -35,15 +34,14 @@ def open_session(graph: Path | bytes, threads: int, providers: list[Any] | None 
     options.enable_mem_pattern = False  # it holds a second set of temporaries, and saves no time
     # The body and each cluster have their own threads, which must not spin while another runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    source, name = (graph, "a graph") if isinstance(graph, bytes) else (str(graph), graph.name)
     try:
         session = onnxruntime.InferenceSession(
-            source, options, providers=providers, enable_fallback=False
+            str(graph), options, providers=providers, enable_fallback=False
         )
     except Exception as error:  # its exceptions have no narrower common base
         reason = " ".join(str(error).split())[:300]
         raise UnavailableError(
-            f"{wanted} can't load {name} ({reason}); run: txl-export doctor"
+            f"{wanted} can't load {graph.name} ({reason}); run: txl-export doctor"
         ) from error
     if session.get_providers()[0] != wanted:
         raise UnavailableError(

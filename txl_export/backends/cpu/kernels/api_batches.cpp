@@ -39,6 +39,8 @@ void step_checked(txl_model* model, const txl_batch& batch) {
     if (const int64_t length = batch.lengths[row]) {
       stream->memory.advance(int(length));
       stream->predicts = true;
+      if (!model->info.input_width)
+        stream->remember(static_cast<const int64_t*>(batch.inputs) + row * batch.length, length);
       memcpy(stream->last_hidden(), batch.hidden + (row * batch.length + length - 1) * width,
              4 * width);
     }
@@ -89,8 +91,8 @@ using namespace txl;
 
 txl_status txl_step(txl_model* model, const txl_batch* batch) {
   TXL_TRY(given(model && batch));
-  Turn turn(model);
-  TXL_TRY(turn.status);
+  Lock lock(model);
+  TXL_TRY(lock.status);
   TXL_TRY(check_batch(model, *batch));
   TXL_TRY(model->body.reserve(batch->rows, int(batch->length)));
   step_checked(model, *batch);
@@ -102,8 +104,8 @@ txl_status txl_losses(txl_model* model, const float* hidden, int64_t rows, const
   TXL_TRY(given(model && hidden && targets && losses));
   TXL_TRY(check_rows(model, rows));
   TXL_TRY(check_ids(model->runner.weights, targets, rows));
-  Turn turn(model);
-  TXL_TRY(turn.status);
+  Lock lock(model);
+  TXL_TRY(lock.status);
   TXL_TRY(model->head.reserve(rows));
   model->head.losses(hidden, rows, targets, losses);
   return TXL_OK;
@@ -120,8 +122,8 @@ txl_status txl_cluster(txl_model* model, const float* hidden, int64_t rows, int6
                 " columns; see the manifest's cutoffs",
                 cluster, columns);
   }
-  Turn turn(model);
-  TXL_TRY(turn.status);
+  Lock lock(model);
+  TXL_TRY(lock.status);
   return model->head.log_probs(hidden, rows, int(cluster), log_probs);
 }
 
@@ -134,11 +136,11 @@ txl_status txl_draw(txl_model* model, const float* hidden, const float* head,
     if (!(uniforms[i] >= 0 && uniforms[i] < 1))
       return fail(TXL_BAD_INPUT, "uniform %d is %g; give numbers in [0, 1)", i, uniforms[i]);
   }
-  Turn turn(model);
-  TXL_TRY(turn.status);
-  TXL_TRY(model->draws.start(hidden, head));
+  Lock lock(model);
+  TXL_TRY(lock.status);
+  TXL_TRY(model->sampler.start(hidden, head));
   const double* next = uniforms;
-  TXL_TRY(model->draws.sample(*sampling, next, id_and_used[0]));
+  TXL_TRY(model->sampler.sample(*sampling, next, id_and_used[0]));
   id_and_used[1] = next - uniforms;
   return TXL_OK;
 }
@@ -151,8 +153,8 @@ txl_status txl_top(txl_model* model, const float* hidden, const float* head, int
     return fail(TXL_BAD_INPUT, "k is %" PRId64 "; give a number from 1 to %" PRId64, k,
                 model->info.vocab_size);
   }
-  Turn turn(model);
-  TXL_TRY(turn.status);
-  TXL_TRY(model->draws.start(hidden, head));
-  return model->draws.top(k, ids, log_probs);
+  Lock lock(model);
+  TXL_TRY(lock.status);
+  TXL_TRY(model->sampler.start(hidden, head));
+  return model->sampler.top(k, ids, log_probs);
 }

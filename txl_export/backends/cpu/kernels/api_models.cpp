@@ -1,4 +1,4 @@
-// Opening and closing models, and keeping them whole across fork().
+// Opening and closing models, and keeping them sound across fork().
 #include <stdlib.h>
 
 #include <new>
@@ -26,9 +26,7 @@ void after_fork_in_child() {
   after_fork();
 }
 
-}  // namespace
-
-txl_status txl_open(const char* bundle, const txl_options* options, txl_model** out) {
+txl_status open_model(const char* bundle, const txl_options* options, bool check, txl_model** out) {
   TXL_TRY(txl::given(bundle && out));
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, [] { pthread_atfork(before_fork, after_fork, after_fork_in_child); });
@@ -37,7 +35,7 @@ txl_status txl_open(const char* bundle, const txl_options* options, txl_model** 
     return txl::fail(TXL_NO_MEMORY, "there is no memory for a model");
   }
   txl_model* model = new (room) txl_model;
-  if (txl_status status = model->runner.open(bundle, options ? *options : txl_options{})) {
+  if (txl_status status = model->runner.open(bundle, options ? *options : txl_options{}, check)) {
     txl_close(model);
     return status;
   }
@@ -55,6 +53,16 @@ txl_status txl_open(const char* bundle, const txl_options* options, txl_model** 
   pthread_mutex_unlock(&list_mutex);
   *out = model;
   return TXL_OK;
+}
+
+}  // namespace
+
+txl_status txl_open(const char* bundle, const txl_options* options, txl_model** out) {
+  return open_model(bundle, options, true, out);
+}
+
+txl_status txl_open_unchecked(const char* bundle, const txl_options* options, txl_model** out) {
+  return open_model(bundle, options, false, out);
 }
 
 void txl_close(txl_model* model) {

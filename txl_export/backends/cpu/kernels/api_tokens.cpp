@@ -14,8 +14,8 @@ txl_status read(txl_stream* stream, const int64_t* ids, size_t count, float* los
   if (w.input_width) return fail(TXL_BAD_INPUT, "this model takes vectors, not ids; use txl_step");
   TXL_TRY(check_ids(w, ids, count));
   const int longest = int(least<size_t>(count, w.segment_len));
-  Turn turn(model);
-  TXL_TRY(turn.status);
+  Lock lock(model);
+  TXL_TRY(lock.status);
   TXL_TRY(model->body.reserve(1, longest));
   TXL_TRY(model->hidden.reserve(size_t(longest) * w.hidden_width));
   if (losses && count) {
@@ -70,9 +70,9 @@ txl_status txl_sample(txl_stream* stream, const txl_sampling* sampling, uint64_t
     return fail(TXL_BAD_INPUT, "a stream predicts nothing before its first token; feed a prompt");
   double uniforms[2 * kMostClusters];
   for (int i = 0; i < 2 * model->runner.weights.n_clusters; ++i) uniforms[i] = uniform(*seed);
-  Turn turn(model);
-  TXL_TRY(turn.status);
-  TXL_TRY(model->draws.start(stream->last_hidden(), nullptr));
+  Lock lock(model);
+  TXL_TRY(lock.status);
+  TXL_TRY(model->sampler.start(stream->last_hidden(), nullptr));
   const double* next = uniforms;
-  return model->draws.sample(*sampling, next, *id);
+  return model->sampler.sample(*sampling, next, *id);
 }

@@ -1,14 +1,21 @@
 // What the C interface's two handles are, and the checks that its functions share.
 #pragma once
 
+#include <string.h>
+
 #include "body.h"
-#include "draws.h"
+#include "sampler.h"
+
+namespace txl {
+constexpr size_t kRecent = 256;
+constexpr int64_t kMostSeen = int64_t{1} << 62;
+}  // namespace txl
 
 struct txl_model {
   txl::Runner runner{};
   txl::Body body{runner};
   txl::Head head{runner};
-  txl::Draws draws{runner, head};
+  txl::Sampler sampler{runner, head};
   txl::Array<float> hidden;  // for txl_feed and txl_score
   txl_info info{};
   uint64_t steps = 0;
@@ -19,8 +26,18 @@ struct txl_model {
 struct txl_stream {
   txl_model* model;
   txl::Memory memory;
-  uint64_t last_step = 0;  // to notice a stream that is in a batch twice
-  bool predicts = false;   // whether `last_hidden` is known
+  uint64_t last_step = 0;        // to notice a stream that is in a batch twice
+  bool predicts = false;         // whether `last_hidden` is known
+  int64_t recent[txl::kRecent];  // the last ids, which a saved stream keeps for Python's penalties
+  size_t n_recent = 0;
+
+  void remember(const int64_t* ids, size_t count) {
+    const size_t added = txl::least(count, txl::kRecent),
+                 kept = txl::least(n_recent, txl::kRecent - added);
+    memmove(recent, recent + n_recent - kept, sizeof *recent * kept);
+    memcpy(recent + kept, ids + count - added, sizeof *recent * added);
+    n_recent = kept + added;
+  }
 
   // The last token's output, which lies after the struct.
   float* last_hidden() const { return reinterpret_cast<float*>(const_cast<txl_stream*>(this + 1)); }
@@ -29,15 +46,15 @@ struct txl_stream {
 namespace txl {
 
 // Holds a model's lock, and the caller's register shapes. `status` says whether its threads run.
-class Turn {
+class Lock {
  public:
-  explicit Turn(txl_model* model) : model_(model) {
+  explicit Lock(txl_model* model) : model_(model) {
     pthread_mutex_lock(&model->mutex);
     status = model->runner.team.start(model->runner.threads);
     model->runner.kernels->save_shapes(shapes_);
   }
-  Turn(const Turn&) = delete;
-  ~Turn() {
+  Lock(const Lock&) = delete;
+  ~Lock() {
     model_->runner.kernels->restore_shapes(shapes_);
     pthread_mutex_unlock(&model_->mutex);
   }
@@ -55,7 +72,7 @@ inline txl_status given(bool all_there) {
 txl_status check_ids(const Weights& weights, const int64_t* ids, size_t count);
 txl_status check_head(const Weights& weights);
 txl_status check_sampling(const txl_sampling& sampling);
-// For a caller that holds the turn, has checked the batch, and has reserved the body.
+// For a caller that holds the lock, has checked the batch, and has reserved the body.
 void step_checked(txl_model* model, const txl_batch& batch);
 
 }  // namespace txl

@@ -21,6 +21,7 @@ class Memory {
 
   int64_t seen() const { return seen_; }
   void advance(int tokens);
+  void rewind(int64_t seen) { seen_ = seen; }
 
   // These two take a fresh memory. The floats need no alignment.
   void copy_from(const Memory& other);

@@ -1,10 +1,10 @@
-// fused.bin, mapped. `txl_export/export/fused_file.py` writes it, and describes its layout.
+// fused.bin, mapped. `txl_export/export/fused.py` writes it, and describes its layout.
 #pragma once
 
 #include <stdint.h>
 
+#include "formats.h"
 #include "kernels.h"
-#include "system.h"
 
 namespace txl {
 
@@ -12,8 +12,8 @@ namespace txl {
 // `status` has the error, so a loader can ask for everything and check once.
 class PackedFile {
  public:
-  ~PackedFile();
-  txl_status open(const char* folder);
+  // With `check`, it is first held to the checksum in the folder's manifest.
+  txl_status open(const char* folder, bool check);
   txl_status status() const { return status_; }
 
   // Later names are within "<kind>_<index>/", or at the top for a null kind.
@@ -31,16 +31,27 @@ class PackedFile {
   // These bytes have been copied, and won't be read again.
   void discard(const void* data, size_t bytes) const;
 
+  char model_id[65] = "";  // what saved streams know the model by
+
  private:
-  struct Entry;
+  // Format 1 ended with a directory of these, sorted by name. For format 2 we make one.
+  struct Entry {
+    char name[68];
+    uint32_t kind, rows, columns;
+    uint64_t offset;  // or an integer's value
+    uint64_t bytes;
+  };
+  txl_status check_against_manifest(const char* folder) const;
+  txl_status list_tensors();
+  void list_format_1();
   const Entry* find(const char* name) const;
   const char* contents(const Entry* entry, uint64_t bytes, const char* name);
 
-  const char* data_ = nullptr;
-  size_t size_ = 0;
+  MappedFile file_;
+  Array<Entry> listed_;
   const Entry* entries_ = nullptr;
   size_t count_ = 0;
-  char path_[4096] = "", scope_[32] = "";
+  char scope_[32] = "";
   txl_status status_ = TXL_OK;
 };
 

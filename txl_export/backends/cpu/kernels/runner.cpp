@@ -29,7 +29,7 @@ void Activations::write(int row, int at, const float* values, int count) const {
   memset(out + count, 0, 4 * size_t(round_up(at + count, kLane) - at - count));
 }
 
-txl_status Runner::open(const char* bundle, const txl_options& options) {
+txl_status Runner::open(const char* bundle, const txl_options& options, bool check) {
   threads = options.threads ? options.threads : 1;
   if (threads < 1 || threads > 1024) {
     return fail(TXL_BAD_INPUT, "threads is %d; give a number from 1 to 1,024", threads);
@@ -38,7 +38,7 @@ txl_status Runner::open(const char* bundle, const txl_options& options) {
     return fail(TXL_UNAVAILABLE, "this CPU has no instruction set '%.40s'; its best is %s",
                 options.instruction_set, find_kernels(nullptr)->name);
   }
-  TXL_TRY(weights.load(bundle));
+  TXL_TRY(weights.load(bundle, check));
   if (options.memory_precision)
     TXL_TRY(parse_precision(options.memory_precision, weights.shape.format));
   scratch_floats_ =

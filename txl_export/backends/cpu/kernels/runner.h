@@ -23,7 +23,7 @@ class Activations {
 };
 
 struct Runner {
-  txl_status open(const char* bundle, const txl_options& options);
+  txl_status open(const char* bundle, const txl_options& options, bool check);
 
   // Calls work(row) for each row.
   template <class Work>

@@ -21,8 +21,8 @@ Activation activation_of(PackedFile& file, const char* name) {
 
 }  // namespace
 
-txl_status Weights::load(const char* folder) {
-  TXL_TRY(file.open(folder));
+txl_status Weights::load(const char* folder, bool check) {
+  TXL_TRY(file.open(folder, check));
   load_sizes();
   TXL_TRY(file.status());
   TXL_TRY(layers.reserve(n_layers));
@@ -47,7 +47,6 @@ void Weights::load_sizes() {
   auto size = [&](const char* name, int low, int high) {
     return int(file.integer(name, low, high));
   };
-  identity = file.integer("identity", INT64_MIN, INT64_MAX);
   n_layers = size("n_layers", 1, kMostLayers);
   d_model = size("d_model", 1, kWidest);
   d_inner = size("d_inner", 1, kWidest);

@@ -43,7 +43,7 @@ struct Cluster {
 };
 
 struct Weights {
-  txl_status load(const char* folder);
+  txl_status load(const char* folder, bool check);
 
   int remembered(int64_t seen) const {
     return zero_start ? mem_len : int(least<int64_t>(seen, mem_len));
@@ -51,7 +51,6 @@ struct Weights {
   int d_attention() const { return heads * shape.d_head; }
 
   PackedFile file;
-  int64_t identity;
   int n_layers, d_model, heads, d_inner, vocab_size, mem_len, segment_len, max_segment_len;
   int input_width, side_inputs, hidden_width, n_inputs, n_outputs, n_clusters;
   int widest_end;  // of the rows that the ends and the head's projections read and write

@@ -1,4 +1,4 @@
-#include "draws.h"
+#include "sampler.h"
 
 #include <math.h>
 #include <string.h>
@@ -15,7 +15,7 @@ txl_status not_finite() {
 
 // The first index whose running sum passes this share of the total.
 template <class Weight>
-int64_t draw(int64_t count, double uniform, const Weight& weight) {
+int64_t pick(int64_t count, double uniform, const Weight& weight) {
   double total = 0, sum = 0;
   for (int64_t i = 0; i < count; ++i) total += weight(i);
   int64_t i = 0;
@@ -26,11 +26,11 @@ int64_t draw(int64_t count, double uniform, const Weight& weight) {
 }  // namespace
 
 // Each cluster is followed by room for the head's totals, and for a vector's overhang.
-float* Draws::values(const Array<float>& array, int cluster) const {
+float* Sampler::values(const Array<float>& array, int cluster) const {
   return array.data() + w_.clusters[cluster].first + cluster * (kMostClusters + kLane);
 }
 
-txl_status Draws::start(const float* hidden, const float* first) {
+txl_status Sampler::start(const float* hidden, const float* first) {
   const size_t room = w_.vocab_size + w_.n_clusters * (kMostClusters + kLane);
   TXL_TRY(log_probs_.reserve(room));
   TXL_TRY(weights_.reserve(room));
@@ -44,7 +44,7 @@ txl_status Draws::start(const float* hidden, const float* first) {
   return compute(0);
 }
 
-txl_status Draws::compute(int cluster) {
+txl_status Sampler::compute(int cluster) {
   if (known_[cluster]) return TXL_OK;
   float* log_probs = values(log_probs_, cluster);
   const int count = w_.clusters[cluster].count;
@@ -60,7 +60,7 @@ txl_status Draws::compute(int cluster) {
 }
 
 // The log of a cluster's tempered mass. Its tokens' weights go to `weights_`.
-txl_status Draws::weigh(int cluster, double temperature, double& log_mass) {
+txl_status Sampler::weigh(int cluster, double temperature, double& log_mass) {
   TXL_TRY(compute(cluster));
   const float sum =
       runner_.kernels->sum_exp(values(log_probs_, cluster), w_.clusters[cluster].count,
@@ -69,7 +69,7 @@ txl_status Draws::weigh(int cluster, double temperature, double& log_mass) {
   return isfinite(sum) ? TXL_OK : not_finite();
 }
 
-int Draws::draw_within(int cluster, double uniform) const {
+int Sampler::pick_within(int cluster, double uniform) const {
   const float* weights = values(weights_, cluster);
   const int count = w_.clusters[cluster].count;
   // Four sums side by side, since one long chain of additions is what takes the time.
@@ -92,7 +92,7 @@ int Draws::draw_within(int cluster, double uniform) const {
   return w_.clusters[cluster].first + i;
 }
 
-txl_status Draws::sample_by_cluster(double temperature, const double*& uniforms, int64_t& id) {
+txl_status Sampler::sample_by_cluster(double temperature, const double*& uniforms, int64_t& id) {
   const int n = w_.n_clusters;
   double masses[kMostClusters];
   bool weighed[kMostClusters] = {true};
@@ -104,20 +104,20 @@ txl_status Draws::sample_by_cluster(double temperature, const double*& uniforms,
   for (;;) {
     const double top = *std::max_element(masses, masses + n);
     const int i =
-        n == 1 ? 0 : int(draw(n, *uniforms++, [&](int64_t c) { return exp(masses[c] - top); }));
+        n == 1 ? 0 : int(pick(n, *uniforms++, [&](int64_t c) { return exp(masses[c] - top); }));
     if (!weighed[i]) {
       const double bound = masses[i];
       TXL_TRY(weigh(i, temperature, masses[i]));
       weighed[i] = true;
       if (*uniforms++ > exp(least(0.0, masses[i] - bound))) continue;
     }
-    id = draw_within(i, *uniforms++);
+    id = pick_within(i, *uniforms++);
     return TXL_OK;
   }
 }
 
 // Adds those of a cluster's tokens that could be chosen to the heap of waiting ones.
-txl_status Draws::offer(int cluster, int64_t k, float floor) {
+txl_status Sampler::offer(int cluster, int64_t k, float floor) {
   TXL_TRY(compute(cluster));
   const float* log_probs = values(log_probs_, cluster);
   const int first = w_.clusters[cluster].first, count = w_.clusters[cluster].count;
@@ -136,7 +136,7 @@ txl_status Draws::offer(int cluster, int64_t k, float floor) {
 }
 
 // A tail is computed only once its total is as high as the best token that is still waiting.
-txl_status Draws::choose(int64_t k, double mass, double temperature, double log_total) {
+txl_status Sampler::choose(int64_t k, double mass, double temperature, double log_total) {
   TXL_TRY(waiting_.reserve(w_.vocab_size));
   TXL_TRY(chosen_.reserve(w_.vocab_size));
   // All the tokens below this together hold less than what top-p leaves out.
@@ -163,7 +163,7 @@ txl_status Draws::choose(int64_t k, double mass, double temperature, double log_
   return n_chosen_ ? TXL_OK : not_finite();
 }
 
-txl_status Draws::sample(const txl_sampling& rule, const double*& uniforms, int64_t& id) {
+txl_status Sampler::sample(const txl_sampling& rule, const double*& uniforms, int64_t& id) {
   const double temperature = most(rule.temperature, 1e-30);
   const int64_t k = rule.temperature == 0 ? 1 : least<int64_t>(rule.top_k, w_.vocab_size);
   if (!k && rule.top_p == 1) return sample_by_cluster(temperature, uniforms, id);
@@ -184,11 +184,11 @@ txl_status Draws::sample(const txl_sampling& rule, const double*& uniforms, int6
     while (kept < n_chosen_ && sum < rule.top_p * total) sum += weight(kept++);
     n_chosen_ = kept;
   }
-  id = chosen_[draw(n_chosen_, *uniforms++, weight)].id;
+  id = chosen_[pick(n_chosen_, *uniforms++, weight)].id;
   return TXL_OK;
 }
 
-txl_status Draws::top(int64_t k, int64_t* ids, float* log_probs) {
+txl_status Sampler::top(int64_t k, int64_t* ids, float* log_probs) {
   TXL_TRY(choose(k, 1, 1, 0));
   if (n_chosen_ < k) return not_finite();
   for (int64_t i = 0; i < k; ++i) ids[i] = chosen_[i].id, log_probs[i] = chosen_[i].log_prob;

@@ -5,19 +5,18 @@ import pytest
 
 from tests.bundles import Rows, tiny_bundle
 from tests.cli.running import refusal
-from tests.engine.provider_traffic import costs
-from tests.engine.stand_in_cudart import on_stand_in
 from txl_export import InputError, check_parity
 from txl_export.backends.cuda.driver import find_gpu
-from txl_export.backends.ort import clusters, device, gpu
-from txl_export.backends.ort.session import open_session
+from txl_export.backends.ort import whole
+from txl_export.backends.ort.session import CPU, open_session
 from txl_export.streams.registry import open_backend
 
 PROVIDERS = {"onnxruntime-cuda": "CUDA", "onnxruntime-tensorrt": "Tensorrt"}
 
 
 @pytest.fixture(autouse=True)
-def _keep_the_environment(monkeypatch):
+def _keep_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
 
@@ -40,12 +39,11 @@ def asked(monkeypatch):
     providers_asked = []
 
     def open_on_the_cpu(graph, threads, providers):
-        providers_asked.extend([providers] if providers else [])  # export itself names none
+        providers_asked.extend([providers] if providers != [CPU] else [])  # export's own check
         return open_session(graph, threads)
 
-    monkeypatch.setattr(device, "DEVICE", "cpu")
-    for module in (gpu, device, clusters):
-        monkeypatch.setattr(module, "open_session", open_on_the_cpu)
+    monkeypatch.setattr(whole, "_GPU", "cpu")
+    monkeypatch.setattr(whole, "open_session", open_on_the_cpu)
     return providers_asked
 
 
@@ -64,8 +62,7 @@ def test_the_bindings_keep_parity(asked, name, provider, export):
     bundle, checkpoint = tiny_bundle(**export)
     report = check_parity(bundle, open_backend(bundle, name, threads=1), checkpoint)
     assert report.passed, report.summary
-    body, *others = (providers[0][0] for providers in asked)
-    assert (body, set(others)) == (f"{provider}ExecutionProvider", {"CUDAExecutionProvider"})
+    assert [providers[0][0] for providers in asked] == [f"{provider}ExecutionProvider"]
 
 
 @pytest.mark.parametrize("name", PROVIDERS)
@@ -73,14 +70,14 @@ def test_streams_that_join_leave_fork_and_move_match_the_cpu_backend(asked, name
     bundle, rng = tiny_bundle()[0], np.random.default_rng(0)
     pools = [open_backend(bundle, kind, threads=1).pool for kind in (name, "onnxruntime")]
     streams = [[pool.take() for pool in pools] for _ in range(6)]
-    for turn in range(60):
+    for step in range(60):
         source, replaced = rng.integers(6, size=2)
         pairs = list(zip(pools, streams[source], strict=True))
-        if turn % 5 == 0:
+        if step % 5 == 0:
             streams[replaced] = [pool.fork(slot) for pool, slot in pairs]
-        elif turn % 7 == 0:
+        elif step % 7 == 0:
             streams[replaced] = [pool.take(pool.memory(slot)) for pool, slot in pairs]
-        batch = rng.permutation(6)[: rng.integers(1, 2 + min(turn // 4, 5))]
+        batch = rng.permutation(6)[: rng.integers(1, 2 + min(step // 4, 5))]
         ids, targets = rng.integers(50, size=(2, len(batch), 3))
         lengths = rng.integers(1, 4, len(batch))
         ours, theirs = (
@@ -108,15 +105,3 @@ def test_the_tensorrt_provider_gets_shapes_and_a_cache_for_each_bundle(asked, tm
     assert given["trt_engine_cache_path"] != options(precision="fp16")[1]["trt_engine_cache_path"]
     with pytest.raises(InputError, match="up to 64 streams"):
         Rows(backend, 65).step(np.zeros((65, 1), np.int64))
-
-
-def test_on_the_real_cuda_provider_only_ids_go_up_and_only_answers_come_down():
-    bundle = tiny_bundle()[0]
-    found = on_stand_in(costs, bundle.folder)
-    for step in "a steady step", "a change of batch":
-        uploaded, downloaded, downloads = found[step]
-        assert (downloaded, downloads) == (0, 0)
-        assert uploaded < 1024 < bundle.contract.state_bytes
-    assert found["losses"][1] == 2 * 3 * 4
-    config = bundle.contract.config
-    assert found["a next token"][1] == 4 * (len(config.clusters[0]) + len(config.cutoffs))

@@ -1,14 +1,14 @@
-// Exact sampling and top-k that skip clusters. `backends/draws.py` is the plain form, and uses the
-// same uniforms in the same order.
+// Exact sampling and top-k that skip clusters. `backends/sampling.py` is the plain form, and uses
+// the same uniforms in the same order.
 #pragma once
 
 #include "head.h"
 
 namespace txl {
 
-class Draws {
+class Sampler {
  public:
-  Draws(Runner& runner, Head& head) : runner_(runner), w_(runner.weights), head_(head) {}
+  Sampler(Runner& runner, Head& head) : runner_(runner), w_(runner.weights), head_(head) {}
 
   // `first` is the row's cluster 0, or null to compute it.
   txl_status start(const float* hidden, const float* first);
@@ -27,7 +27,7 @@ class Draws {
   txl_status compute(int cluster);
   txl_status weigh(int cluster, double temperature, double& log_mass);
   txl_status sample_by_cluster(double temperature, const double*& uniforms, int64_t& id);
-  int draw_within(int cluster, double uniform) const;
+  int pick_within(int cluster, double uniform) const;
   // Fills `chosen_`, best first, up to k tokens or until their probabilities reach `mass`.
   txl_status choose(int64_t k, double mass, double temperature, double log_total);
   txl_status offer(int cluster, int64_t k, float floor);
