@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from txl_export.backends import Backend
 from txl_export.backends.ort.session import CPU, runtime
-from txl_export.tasks.timing import Step, Timing
+from txl_export.tasks.timing import TimedStep, Timing
 
 Probe = Callable[[], object]
 
@@ -70,7 +70,7 @@ class Probes:
             reads = tall.sum, lambda m=tall: m @ row, _ort_product(1, tall.T.numpy(), threads)
             self._probes += [(size, read) for read in reads]
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[TimedStep]:
         return [_as_step(probe) for _, probe in self._probes]
 
     def floors(self, timings: Sequence[Timing]) -> dict[str, float]:
@@ -99,7 +99,7 @@ def _seconds(probe: Probe) -> float:
     return min(timeit.repeat(probe, number=1, repeat=2))
 
 
-def _as_step(probe: Probe) -> Step:
+def _as_step(probe: Probe) -> TimedStep:
     def step() -> None:
         probe()
 

@@ -21,7 +21,7 @@ from benchmarks.floor import BYTES, Floor, Probes
 from benchmarks.publishing import publish, write_option
 from txl_export import Model, Stream, export_bundle, load
 from txl_export.machine.cores import default_threads
-from txl_export.tasks.timing import Step, recurrent_loop, time_steps
+from txl_export.tasks.timing import TimedStep, recurrent_loop, time_steps
 
 BATCH, IDLE, LARGE_BATCH, RUNS = 8, 40, 32, 3
 COLUMNS = [("fused", "fp32"), ("fused", "int8"), ("onnxruntime", "fp32")]
@@ -37,7 +37,7 @@ def full_streams(model: Model, count: int) -> list[Stream]:
 def changing_over_steady(model: Model) -> float:
     """On each step one stream leaves the batch, and another joins it."""
 
-    def loop(streams: list[Stream]) -> Step:
+    def loop(streams: list[Stream]) -> TimedStep:
         windows = itertools.cycle((streams * 2)[i : i + BATCH] for i in range(len(streams)))
 
         def step() -> None:

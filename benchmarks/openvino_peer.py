@@ -10,7 +10,7 @@ from txl_export import Bundle, Distribution, Sampler
 from txl_export.bundle import files
 from txl_export.bundle.contract import LENGTHS, NEW, SEEN
 from txl_export.bundle.memory import Floats, Ints
-from txl_export.tasks.timing import Step, Task, zipf_ids
+from txl_export.tasks.timing import TimedStep, TimedTask, zipf_ids
 
 
 class OpenVino:
@@ -43,7 +43,7 @@ class OpenVino:
     def losses(self, ids: Ints) -> Floats:
         return -self.log_probs(ids[:-1])[np.arange(self._length), ids[1:]]
 
-    def loop(self, task: Task) -> Step:
+    def loop(self, task: TimedTask) -> TimedStep:
         config, random, sampler = self._contract.config, np.random.default_rng(0), Sampler(seed=0)
         for seen in self._seen:
             seen.data[:] = config.mem_len

@@ -25,7 +25,7 @@ from txl_export.bundle.contract import Precision
 from txl_export.checkpoints import preset_config
 from txl_export.machine.cores import default_threads
 from txl_export.model import ModelConfig
-from txl_export.tasks.timing import Step, Task, recurrent_loop, time_steps, zipf_ids
+from txl_export.tasks.timing import TimedStep, TimedTask, recurrent_loop, time_steps, zipf_ids
 
 PEER, COMPILED = "transformers 4.37.2", "torch.compile"
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
@@ -39,7 +39,7 @@ Times = dict[str, float]  # milliseconds for a step, in one run
 class Workload:
     label: str
     length: int
-    task: Task
+    task: TimedTask
     steps: int
 
 
@@ -111,7 +111,7 @@ class Contenders:
 
         return [run() for _ in range(RUNS)]
 
-    def _peer_loop(self, workload: Workload) -> Step:
+    def _peer_loop(self, workload: Workload) -> TimedStep:
         """Its timings include a round trip through a pipe, well under a thousandth of a step."""
         random = np.random.default_rng(0)
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from txl_export import BenchReport, plot_bench
-from txl_export.bench.budget import best_within
+from txl_export.bench.report import best_within
 from txl_export.bench.row import BenchRow, Earlier
 from txl_export.tasks.timing import Timing
 
@@ -45,7 +45,7 @@ def test_with_a_text_a_budget_buys_perplexity_and_speed_breaks_ties():
     [(10.9, 0, False), (12, 0, True), (12, 0.3, False), (5, 0, False)],
 )
 def test_a_regression_has_to_exceed_the_noise(ms, spread, regressed):
-    assert row(ms, spread=spread, earlier=Earlier(10, 0)).regressed == regressed
+    assert row(ms, spread=spread, earlier=Earlier(10, 0, None)).regressed == regressed
 
 
 def test_a_plots_ratios_are_those_of_its_bars(tmp_path):

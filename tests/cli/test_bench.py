@@ -125,7 +125,7 @@ def test_threads_perplexity_and_a_budget(bundle, text):
     assert [row["perplexity"] for row in rows] == [pytest.approx(scored["perplexity"], 1e-4)] * 2
     assert report["text_tokens"] == scored["tokens"]
     assert [row for row in rows if row["best"]] == [max(rows, key=lambda r: r["tokens_per_second"])]
-    assert "none fits" in run(*flags, "--budget", 1e-9).stdout
+    assert "No row's p99 fits" in run(*flags, "--budget", 1e-9, status=1).stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -145,6 +145,23 @@ def test_a_baseline_fails_only_what_has_slowed(bundle, encoding):
     assert "No row of before.json" in compared(1e6, "--batch", 2, status=2).stderr
     assert "the same --task" in compared(1e6, "--task", "sample", status=2).stderr
     assert "not a report" in compared(None, status=2).stderr
+
+
+def test_a_baseline_holds_perplexity_too(bundle, text):
+    flags = "bench", bundle, *ONE_ROW, "--steps", 1
+    before = document(*flags, "--text", text)
+    (row,) = before["results"]
+
+    def compared(ratio, *more, status):
+        changed = row | {"p50_ms": 1e6, "perplexity": row["perplexity"] * ratio}
+        Path("before.json").write_text(json.dumps(before | {"results": [changed]}))
+        return run(*flags, "--baseline", "before.json", *more, status=status).stderr
+
+    compared(1, "--text", text, status=0)
+    assert "Perplexity rose" in compared(0.99, "--text", text, status=1)
+    assert "give the --text" in compared(1, status=2)
+    Path("other.txt").write_text(Path(text).read_text().replace("w1 ", "w2 "))
+    assert "give the --text" in compared(1, "--text", "other.txt", status=2)
 
 
 def test_what_fails_loses_no_rows(bundle, monkeypatch):

@@ -7,7 +7,14 @@ import sys
 import click
 import pytest
 
-from tests.cli.running import ENVIRONMENT, in_new_process, refusal, run, word_checkpoint
+from tests.cli.running import (
+    ENVIRONMENT,
+    in_new_process,
+    refusal,
+    run,
+    word_bundle,
+    word_checkpoint,
+)
 from txl_export.cli import COMMANDS, cli, options
 from txl_export.streams.registry import BACKENDS
 from txl_export.version import VERSION
@@ -94,3 +101,30 @@ def test_help_names_every_backend():
 def test_every_flag_has_help(name):
     flags = [p for p in cli.get_command(None, name).params if isinstance(p, click.Option)]
     assert [flag.name for flag in flags if not flag.help] == []
+
+
+@pytest.mark.parametrize("library", ["click", "numpy"])
+def test_ctrl_c_during_an_import_prints_no_traceback(library):
+    script = f"""
+import os, signal, sys, time
+from txl_export.__main__ import main
+
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == {library!r}:
+            try:
+                os.kill(os.getpid(), signal.SIGINT), time.sleep(0.01)
+            except KeyboardInterrupt as error:  # as NumPy's extension does
+                raise ImportError(name) from error
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Interrupter())
+sys.argv[1:] = ["score", {str(word_bundle())!r}]
+main()
+"""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=pipe, stderr=pipe, env=ENVIRONMENT
+    ) as child:
+        assert child.wait(60) == 130
+        assert b"Traceback" not in child.stderr.read()

@@ -4,7 +4,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cli.running import bundle_with_a_wrong_weight, document, refusal, run, word_checkpoint
+from tests.cli.running import (
+    bundle_with_a_wrong_weight,
+    copy_of_bundle,
+    document,
+    refusal,
+    reseal,
+    run,
+    word_bundle,
+    word_checkpoint,
+)
 from tests.tiny import tiny_checkpoint
 from txl_export.checkpoints import save_checkpoint
 
@@ -36,7 +45,11 @@ def test_the_input_can_be_chosen(bundle, text):
 
 def test_it_says_what_it_ran_and_how_much_of_a_text(bundle, text):
     report = document("parity", bundle, text)
-    assert report["files"] == ["body.onnx", "cluster_0.onnx", "weights.bin"]
+    assert [each["files"] for each in (report, *report["others"])] == [
+        ["fused.bin"],
+        ["body.onnx", "cluster_0.onnx", "weights.bin"],
+        ["model.onnx", "weights.bin"],
+    ]
     assert (
         report["text_covered"] == report["text_tokens"] == document("score", bundle, text)["tokens"]
     )
@@ -47,8 +60,25 @@ def test_it_says_what_it_ran_and_how_much_of_a_text(bundle, text):
     assert f"only {report['tokens']} of the text's 5,000 tokens" in shown
 
 
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("fused.bin", "fused"), ("body.onnx", "onnxruntime"), ("model.onnx", "onnxruntime-whole")],
+)
+def test_with_no_flag_a_fault_in_any_form_fails(name, backend):
+    folder = copy_of_bundle("b")
+    if name == "fused.bin":
+        shutil.copy(word_bundle(seed=1) / name, folder)
+    else:
+        (folder / name).write_bytes((folder / name).read_bytes().replace(b"Relu", b"Tanh"))
+    reseal(folder)
+    report = document("parity", folder, status=1)
+    assert (report["backend"], [other["passed"] for other in report["others"]]) == (
+        backend,
+        [True] * 2,
+    )
+
+
 def test_the_fused_backend_is_checked_when_named_or_alone(bundle, monkeypatch):
-    assert "--backend fused checks it" in run("parity", bundle).stderr
     report = document("parity", bundle, "--backend", "fused")
     assert (report["files"], report["tolerance"], report["notes"]) == (["fused.bin"], 1e-4, [])
     for precision, tolerance in ("fp16", 0.016), ("int8", 0.125):
@@ -57,7 +87,7 @@ def test_the_fused_backend_is_checked_when_named_or_alone(bundle, monkeypatch):
     monkeypatch.setattr("txl_export.parity.coverage.installed", lambda module: False)
     result = run("parity", bundle)
     assert "fused.bin" in result.stdout
-    assert "ONNX Runtime isn't installed" in result.stderr
+    assert "can't run model.onnx" in result.stderr
 
 
 def test_it_says_which_reference_it_used_once_the_checkpoint_has_moved():

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from txl_export.cli import main
+from txl_export.__main__ import main
 
 needs_linux = pytest.mark.skipif(
     sys.platform != "linux", reason="these faults are staged as on Linux"

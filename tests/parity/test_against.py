@@ -73,7 +73,7 @@ def test_parity_judges_the_reference_and_then_the_backend():
     report = document("parity", word_bundle(), *record())
     assert [(a["judged"], a["passed"]) for a in report["against"]] == [
         ("the reference", True),
-        ("onnxruntime", True),
+        ("fused", True),
     ]
     flags = "parity", word_bundle(), *record(nll=losses(activation="gelu"))
     assert document(*flags, status=1)["against"][0]["flags"] == ["--set activation=gelu"]
@@ -150,7 +150,7 @@ def test_bad_files():
     causes = {
         "keys.npz": "no 'ids'",
         "one.npy": "numpy.savez",
-        "cut.npz": "whole",
+        "cut.npz": "intact",
         "no": "can't read",
     }
     for name, words in causes.items():
@@ -197,3 +197,26 @@ def test_two_directions_and_token_types():
     record()
     with pytest.raises(InputError, match="no 'outputs'"):
         check_parity(bundle, against="own.npz")
+
+
+@pytest.mark.parametrize("key", ["logits", "last_hidden_state"])
+@torch.no_grad()
+def test_a_tokenizers_padded_batch(key):
+    checkpoint = dataclasses.replace(tiny_checkpoint(**XLNET | {"mem_len": 0}), family="xlnet")
+    ids, types = IDS[:, :6], IDS[:, :6] % 3
+    mask, model = np.array([[0, 0, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]]), checkpoint.model()
+    outputs = np.zeros((2, 6, checkpoint.config.hidden_width), np.float32)
+    for row, real in enumerate(mask == 1):
+        given = torch.tensor(ids[row, real])[None], None, torch.tensor(types[row, real])[None]
+        outputs[row, real] = model(*given)[0][0]
+    batch = {"input_ids": ids, "token_type_ids": types, "attention_mask": mask}
+    batch[key] = outputs[[0, 1], [5, 2]] if key == "logits" else outputs
+    np.savez("own.npz", **batch)
+    bundle = export_bundle(checkpoint, "b", against="own.npz").bundle
+    assert check_parity(bundle, against="own.npz").passed
+    np.savez("own.npz", **batch | {"attention_mask": np.ones_like(mask)})
+    assert not check_parity(bundle, "fused", reference="recorded", against="own.npz").passed
+    for change, cause in ({"attention_mask": ids % 2}, "a gap"), ({"tolerence": 1}, "'tolerence'"):
+        np.savez("own.npz", **batch | change)
+        with pytest.raises(InputError, match=cause):
+            check_parity(bundle, against="own.npz")

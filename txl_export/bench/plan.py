@@ -14,8 +14,8 @@ from txl_export.errors import InputError
 from txl_export.machine.cores import default_threads
 from txl_export.parity.coverage import cpu_backends
 from txl_export.parity.report import MEMORY_TOLERANCES
-from txl_export.streams.registry import check_backend_name
-from txl_export.tasks.timing import MAX_STEPS, Task, check_task
+from txl_export.streams.registry import check_backend_name, default_backend
+from txl_export.tasks.timing import MAX_STEPS, TimedTask, check_task
 
 Location = str | os.PathLike[str]
 
@@ -32,14 +32,15 @@ class Plan:
     threads: Sequence[int]
     batches: Sequence[int]
     segment_lens: Sequence[int]
-    task: Task
+    task: TimedTask
     steps: int
     engine: Location | None
     checkpoint: Location | None
 
     def __post_init__(self) -> None:
         contract, config = self.bundle.contract, self.bundle.contract.config
-        default = ["tensorrt"] if self.engine else cpu_backends(self.bundle)
+        usable = sorted({"onnxruntime", "fused"} & cpu_backends(self.bundle).keys(), reverse=True)
+        default = ["tensorrt"] if self.engine else usable or [default_backend(self.bundle)]
         self.backends = _distinct(map(check_backend_name, self.backends or default))
         self.batches = _distinct(map(contract.check_batch, self.batches or [1]))
         self.segment_lens = _distinct(
@@ -54,8 +55,10 @@ class Plan:
         )
         limits.check_range("the number of steps", self.steps, 1, MAX_STEPS)
         check_task(contract, self.task)
-        _check_names("precision", self.precisions, get_args(Precision))
-        _check_names("memory precision", self.memory_precisions, list(MEMORY_TOLERANCES))
+        for precision in self.precisions:
+            limits.check_choice("the precision", precision, get_args(Precision))
+        for name in self.memory_precisions:
+            limits.check_choice("the memory precision", name, list(MEMORY_TOLERANCES))
         other_models = self.precisions or self.mem_lens != [config.mem_len]
         if self.engine and ("tensorrt" not in self.backends or other_models):
             raise InputError(
@@ -79,9 +82,3 @@ class Plan:
 
 def _distinct(values: Any) -> list[Any]:
     return list(dict.fromkeys(values))
-
-
-def _check_names(setting: str, names: Sequence[str], allowed: Sequence[str]) -> None:
-    for name in names:
-        if name not in allowed:
-            raise InputError(f"the {setting} is {name!r}; give one of {', '.join(allowed)}")

@@ -7,9 +7,31 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from txl_export.bench.budget import best_within
-from txl_export.bench.row import SETTINGS, BenchRow, describe, describe_devices
+from txl_export.bench.row import SAME_PERPLEXITY, SETTINGS, BenchRow, describe, describe_devices
 from txl_export.errors import CheckError, InputError, TxlError
+
+_FINEST_FIRST = (None, "fp32", "fp16", "bf16", "int8", "int4")
+
+
+def best_within(rows: Sequence[BenchRow], budget_ms: float) -> BenchRow | None:
+    """The best model whose p99 fits, and of its settings the one with the most tokens a second.
+
+    With no text to measure it on, the best model has the longest memory, then the finest precision.
+    """
+    fitting = [row for row in rows if row.parity.passed and row.timing.p99_ms <= budget_ms]
+    if not fitting:
+        return None
+    if lowest := min((row.perplexity for row in fitting if row.perplexity), default=None):
+        best = [r for r in fitting if r.perplexity and r.perplexity <= lowest * SAME_PERPLEXITY]
+    else:
+        top = min(map(_rank, fitting))
+        best = [row for row in fitting if _rank(row) == top]
+    return max(best, key=lambda row: row.tokens_per_second)
+
+
+def _rank(row: BenchRow) -> tuple[int, int, int]:
+    weights, memory = map(_FINEST_FIRST.index, (row.precision, row.memory_precision))
+    return -row.mem_len, weights, max(weights, memory)
 
 
 @dataclass(frozen=True)
@@ -29,6 +51,8 @@ class Untimed:
 
 @dataclass(frozen=True)
 class BenchReport:
+    """A benchmark's rows, with the machine that they were timed on and any problems."""
+
     bundle: str
     task: str
     rows: list[BenchRow]
@@ -38,6 +62,7 @@ class BenchReport:
     text_tokens: int | None = None  # how many the perplexity covers: all but the text's first
     baseline: str | None = None
     budget_ms: float | None = None
+    text_id: str | None = None  # a digest of its ids
 
     @property
     def passed(self) -> bool:
@@ -60,6 +85,16 @@ class BenchReport:
             for row in self.rows
             if row.regressed
         ]
+        problems += [
+            CheckError(
+                f"Perplexity rose from the baseline's {row.earlier.perplexity:.5g} to "
+                f"{row.perplexity:.5g}: {describe(row.settings)}"
+            )
+            for row in self.rows
+            if row.earlier and row.perplexity_rose
+        ]
+        if self.budget_ms is not None and self.best is None:
+            problems.append(CheckError(f"No row's p99 fits the budget of {self.budget_ms:g} ms"))
         for untimed in self.untimed:
             problems.append(TxlError(f"Failed at {untimed.settings}: {untimed.reason}"))
             problems[-1].exit_status = getattr(untimed.error, "exit_status", 1)
@@ -83,9 +118,8 @@ class BenchReport:
                 f"{len(compared)} of {len(self.rows)} rows are in the baseline, and "
                 f"{sum(row.regressed for row in compared)} slowed by more than the noise."
             )
-        if self.budget_ms is not None:
-            chosen = describe(best.settings) if (best := self.best) else "none fits"
-            lines.append(f"Best within {self.budget_ms:g} ms at p99: {chosen}.")
+        if best := self.best:
+            lines.append(f"Best within {self.budget_ms:g} ms at p99: {describe(best.settings)}.")
         return lines
 
     def records(self) -> list[dict[str, Any]]:
@@ -105,6 +139,7 @@ class BenchReport:
             "passed": self.passed,
             "untimed": [{"settings": u.settings, "reason": u.reason} for u in self.untimed],
             "text_tokens": self.text_tokens,
+            "text_id": self.text_id,
             "baseline": self.baseline,
             "budget_ms": self.budget_ms,
         }

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,13 +16,12 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from txl_export.backends import Backend
+from txl_export.backends.source import load_source
 from txl_export.backends.validation import check_ids
-from txl_export.bench.baseline import Baseline
 from txl_export.bench.cold_start import measure_cold_start
 from txl_export.bench.plan import Location, Plan
 from txl_export.bench.report import BenchReport, Untimed
-from txl_export.bench.row import BenchRow, describe
-from txl_export.bench.variants import eager_rival, variant_of
+from txl_export.bench.row import Baseline, BenchRow, describe
 from txl_export.bundle import Bundle
 from txl_export.bundle.contract import Precision
 from txl_export.bundle.memory import Ints
@@ -31,7 +32,7 @@ from txl_export.parity import ParityReport, check_parity
 from txl_export.progress import StageProgress, no_stages
 from txl_export.streams import Model
 from txl_export.streams.registry import open_backend
-from txl_export.tasks.timing import Task, time_backends
+from txl_export.tasks.timing import TimedTask, time_backends
 
 
 def run_benchmark(
@@ -43,7 +44,7 @@ def run_benchmark(
     mem_lens: Sequence[int] = (),
     batches: Sequence[int] = (),
     segment_lens: Sequence[int] = (),
-    task: Task = "score",
+    task: TimedTask = "score",
     steps: int = 50,
     eager: bool = True,
     cold_start: bool = True,
@@ -55,7 +56,7 @@ def run_benchmark(
     budget_ms: float | None = None,
     progress: StageProgress = no_stages,
 ) -> BenchReport:
-    """The default is one stream, in whole segments and in single tokens, on each CPU backend.
+    """Times a bundle. The default is one stream, in full segments and in single tokens, on each CPU backend.
 
     Other precisions and memory lengths than the bundle's are exported for the run. `text`, or its
     ids, adds each row's perplexity. `baseline` is an earlier report's JSON file. What can't be
@@ -69,8 +70,12 @@ def run_benchmark(
     )  # fmt: skip
     if budget_ms is not None and not 0 < budget_ms < math.inf:
         raise InputError(f"the budget is {budget_ms}; give a positive number of milliseconds")
-    earlier = None if baseline is None else Baseline.read(Path(baseline), task)
     ids = None if text is None else _ids_of(bundle, text)
+    text_id = None if ids is None else hashlib.sha256(ids.data).hexdigest()[:16]
+    text_tokens = None if ids is None else len(ids) - 1
+    earlier = (
+        None if baseline is None else Baseline.read(Path(baseline), task, text_tokens, text_id)
+    )
 
     sweep = _Sweep(plan, ids, eager and installed("torch"), cold_start, progress)
     sweep.run()
@@ -91,7 +96,7 @@ def run_benchmark(
     notes = [*dict.fromkeys(sweep.notes), *(note for note, applies in remarks.items() if applies)]
     return BenchReport(
         str(bundle.folder), task, rows, machine, notes, sweep.untimed,
-        None if ids is None else len(ids) - 1, None if baseline is None else str(baseline), budget_ms,
+        text_tokens, None if baseline is None else str(baseline), budget_ms, text_id,
     )  # fmt: skip
 
 
@@ -126,7 +131,7 @@ class _Sweep:
             form = {"precision": precision, "mem_len": mem_len}
             with (
                 self._trying(form),
-                variant_of(
+                _variant_of(
                     plan.bundle, precision, mem_len, plan.checkpoint, self.progress
                 ) as bundle,
             ):
@@ -192,3 +197,55 @@ class _Sweep:
                 if self.cold_start:
                     started = measure_cold_start(loading, batch, segment_len)
                     self.rows[-1] = replace(row, cold_start=started)
+
+
+@contextmanager
+def _variant_of(
+    bundle: Bundle,
+    precision: Precision,
+    mem_len: int,
+    checkpoint: Location | None,
+    progress: StageProgress,
+) -> Iterator[Bundle]:
+    contract = bundle.contract
+    if (precision, mem_len) == (contract.precision, contract.config.mem_len):
+        yield bundle
+        return
+    source = replace(load_source(bundle, checkpoint), tokenizer=bundle.tokenizer)
+    from txl_export.workflows.export import export_bundle
+
+    with tempfile.TemporaryDirectory(prefix="txl-bench-") as folder:
+        yield export_bundle(
+            source, folder, mem_len=mem_len, precision=precision, max_segment_len=contract.max_segment_len,
+            memory=contract.memory, input_kind=contract.input, output_kind=contract.output, progress=progress,
+            tolerance=bundle.manifest.tolerance if precision == contract.precision else None,
+        ).bundle  # fmt: skip
+
+
+def eager_rival(
+    bundle: Bundle, rival: Backend, threads: int, checkpoint: Location | None, notes: list[str]
+) -> Backend:
+    """Eager PyTorch on the rival's kind of device: fp32 on a CPU, and the rival's float type on a GPU."""
+    import torch
+
+    from txl_export.backends.eager import EagerBackend
+    from txl_export.checkpoints import random_checkpoint
+
+    try:
+        source = load_source(bundle, checkpoint)
+    except InputError:
+        if checkpoint:
+            raise
+        source = random_checkpoint(bundle.contract.config)
+        notes.append(
+            "The checkpoint isn't here, so eager ran on random weights of the same shapes."
+        )
+    if not rival.on_gpu:
+        return EagerBackend(source.model(), bundle.contract, threads)
+    return EagerBackend(
+        source.model(),
+        bundle.contract,
+        threads,
+        "cuda",
+        getattr(torch, bundle.contract.memory_dtype),
+    )

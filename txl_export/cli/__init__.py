@@ -1,10 +1,8 @@
 """The txl-export command. Each subcommand imports its libraries only when it runs."""
 
 import importlib
-import io
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -119,13 +117,3 @@ def cli() -> None:
 
     Exit status: 0 success, 1 a check failed, 2 bad input, 3 this machine lacks something.
     """
-
-
-def main() -> None:
-    # Leave by way of the clean-up code, as for Ctrl-C; but nohup's choice to ignore one stands.
-    for stop in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
-        if signal.getsignal(stop) is signal.SIG_DFL:
-            signal.signal(stop, lambda number, frame: sys.exit(128 + number))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for names that its encoding lacks
-    cli(prog_name="txl-export")

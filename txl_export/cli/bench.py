@@ -91,7 +91,7 @@ if TYPE_CHECKING:
     "--baseline",
     type=options.PATH,
     help="An earlier run's --json output. Exit 1 if a row's p50 has slowed by more than the noise: "
-    "10%, plus half of each run's spread.",
+    "10%, plus half of each run's spread; or if its perplexity has risen by over 0.1%.",
 )
 @click.option(
     "--budget",
@@ -99,7 +99,7 @@ if TYPE_CHECKING:
     type=float,
     metavar="MS",
     help="Mark the best row whose p99 fits: the lowest perplexity (with no text, the longest memory "
-    "and finest precision), then the most tokens a second.",
+    "and finest precision), then the most tokens a second. Exit 1 if none fits.",
 )
 @click.option("--csv", type=options.PATH, help="Also write the results to this CSV file.")
 @click.option("--markdown", type=options.PATH, help="Also write the tables to this Markdown file.")

@@ -33,6 +33,7 @@ def inspect(path: str, as_json: bool, **loading: Any) -> None:
         return
     config, notes = facts.pop("config", {}), facts.pop("notes", [])
     tensors = {name: facts.pop(name, []) for name in ("inputs", "outputs")}
+    facts.pop("tokenizer_inputs", None)  # they are among the inputs
     title = f"{facts.pop('kind').capitalize()} {facts.pop('path')}"
     print_fields(
         title, {name.replace("_", " "): _shown(name, value) for name, value in facts.items()}

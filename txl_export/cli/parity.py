@@ -14,7 +14,7 @@ from txl_export.cli.output import json_option, note, print_fields, print_json, p
 if TYPE_CHECKING:
     from txl_export.parity import ParityReport
     from txl_export.parity.agreement import Agreement
-    from txl_export.parity.expected import Errors
+    from txl_export.parity.report import Errors
 
 
 @click.command()
@@ -51,14 +51,19 @@ if TYPE_CHECKING:
 @options.backend_options
 @json_option
 def parity(
-    bundle: Path, text: str | None, ids: Path | None, plot: Path | None, save_failure: Path | None,
-    raw: bool | None, backend: str | None, engine: Path | None, threads: int | None, checkpoint: str | None,
-    memory_precision: str | None, as_json: bool, **checking: Any,
-) -> None:  # fmt: skip
-    """Check a backend against the reference, segment by segment.
+    bundle: Path,
+    text: str | None,
+    ids: Path | None,
+    plot: Path | None,
+    save_failure: Path | None,
+    raw: bool | None,
+    as_json: bool,
+    **checking: Any,
+) -> None:
+    """Check a bundle against the reference, segment by segment.
 
-    The default backend is onnxruntime, or fused on an install that lacks it. One stream takes
-    the longest segments; the other is ragged, with lengths that include 0 and 1.
+    With no --backend, it checks every form of the bundle that this machine's CPU can run. One
+    stream takes the longest segments; the other is ragged, with lengths that include 0 and 1.
 
     \b
     The columns, of which the last two decide:
@@ -73,26 +78,14 @@ def parity(
     from txl_export.cli.tokens import read_tokens
     from txl_export.parity import check_parity, plot_parity
     from txl_export.storage.figures import check_picture
-    from txl_export.streams import load
 
     opened = Bundle(bundle)
     if plot:
         check_picture(plot)
     check_destinations({"--plot": plot}, opened, [text, ids, checking["against"]])
-    opened.verify()  # a pass speaks for the whole bundle, not only for the files that it ran
     tokens = read_tokens(opened, text, ids, raw)
-    model = load(
-        opened,
-        backend,
-        threads=threads,
-        engine=engine,
-        checkpoint=checkpoint,
-        memory_precision=memory_precision,
-    )
     with progress("Comparing") as update:
-        report = check_parity(
-            model.bundle, model.backend, checkpoint, ids=tokens, progress=update, **checking
-        )
+        report = check_parity(opened, ids=tokens, progress=update, **checking)
     document = report.to_dict()
     if as_json:
         print_json(document)
@@ -106,7 +99,7 @@ def parity(
     if report.failure and save_failure:
         from txl_export.parity.polygraphy_case import save_case
 
-        command = save_case(model.bundle, report.failure, save_failure, engine)
+        command = save_case(opened, report.failure, save_failure, checking["engine"])
         note(f"To run the failing step again: {command}")
     if not report.passed:
         if as_json:
@@ -132,6 +125,9 @@ def show_parity(report: ParityReport) -> None:
             **own_code_fields(report.against, report.assumed),
         },
     )
+    if report.others:
+        forms = {f"{o.backend} ({o.files[0]})": o.summary for o in report.others}
+        print_fields("The bundle's other forms", forms)
 
 
 def own_code_fields(agreements: Sequence[Agreement], assumed: str | None) -> dict[str, str | None]:

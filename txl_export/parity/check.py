@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Iterable
@@ -11,17 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from txl_export.backends import Backend
 from txl_export.backends.source import at_lengths_of, load_source
 from txl_export.backends.validation import check_ids
-from txl_export.bundle import Bundle, Contract
+from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError
-from txl_export.parity.against import OwnOutputs
-from txl_export.parity.against_file import read_against
+from txl_export.parity.against import OwnOutputs, read_against
 from txl_export.parity.agreement import Agreement, assumptions, judge_backend, judge_reference
-from txl_export.parity.compare import compare_segments, diverged
-from txl_export.parity.coverage import files_run_by, other_backends_note
-from txl_export.parity.expected import Expected
-from txl_export.parity.likely import COARSE_FORMATS, LikelyText
-from txl_export.parity.recording import Recording
+from txl_export.parity.compare import Expected, compare_segments, diverged
+from txl_export.parity.coverage import cpu_backends, files_run_by
+from txl_export.parity.recording import COARSE_FORMATS, LikelyText, Recording
 from txl_export.parity.report import DIVERGENCE_LIMIT, MEMORY_TOLERANCES, TOLERANCES, ParityReport
 from txl_export.parity.scenario import Scenario
 from txl_export.progress import Progress, no_progress
@@ -36,7 +34,7 @@ Location = str | os.PathLike[str]
 
 def check_parity(
     bundle: Bundle | Location,
-    backend: Backend | None = None,
+    backend: Backend | str | None = None,
     checkpoint: Checkpoint | Location | None = None,
     *,
     reference: Reference = "auto",
@@ -46,70 +44,148 @@ def check_parity(
     seed: int | None = None,
     tolerance: float | None = None,
     against: Location | None = None,
+    threads: int | None = None,
+    engine: Location | None = None,
+    memory_precision: str | None = None,
     progress: Progress = no_progress,
 ) -> ParityReport:
-    """Compare with the eager reference or, where that can't be had, with the bundle's recording.
+    """Compares a bundle with the PyTorch reference or, where that can't be had, with its recording.
 
-    A recording has one fixed input, so choosing anything about the input needs the eager reference.
-    `against` is an .npz file of what the user's own code gave. The default backend is ONNX Runtime
-    on the CPU, or the fused one on an install that lacks it.
+    With no backend, it checks every form of the bundle that this machine's CPU can run. It then
+    returns the first report that failed, or else the default backend's, with the rest in `others`.
+    A recording has one fixed input, so choosing anything about the input needs PyTorch. `against`
+    is an .npz file of what the user's own code gave.
     """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    backend = backend or open_backend(bundle)
-    contract, by_format = bundle.contract, _tolerance_of_formats(bundle, backend)
-    chosen = tolerance or bundle.manifest.tolerance
-    if tolerance is None:
-        tolerance = _default_tolerance(bundle, backend)
-    check_tolerance(tolerance)
+    if not isinstance(backend, Backend):
+        bundle.verify()  # a pass speaks for the bundle, not only for the files that it ran
+    if tolerance is not None:
+        check_tolerance(tolerance)
+    contract, chosen = bundle.contract, tolerance or bundle.manifest.tolerance
     own = None if against is None else read_own(against, contract, chosen)
     given: dict[str, Any] = {"segment_len": segment_len, "turnovers": turnovers, "seed": seed}
     given = {name: value for name, value in given.items() if value is not None}
     if ids is not None:
         given["ids"] = check_ids(ids, contract.config.vocab_size).ravel()
-    needs_eager = bool(given or checkpoint or backend.contract.memory != contract.memory)
+    name = backend.name if isinstance(backend, Backend) else backend
+    needs_eager = bool(given or checkpoint or (name or "").startswith("eager"))
     if reference not in ("auto", "eager", "recorded") or (reference == "recorded" and needs_eager):
         raise InputError(
             "a recording has its own input and serves exported graphs only; use --reference eager"
         )
     scenario = Scenario.make(contract, **given)
     loaded, detail = _find_reference(bundle, checkpoint, reference, needs_eager)
-    agreements = [] if own is None else _judge(own, bundle, backend, loaded, tolerance)
+    text_tokens = None if ids is None else len(given["ids"]) - 1
+    check = _Check(bundle, loaded, detail, scenario, text_tokens, own, tolerance, progress)
+    if isinstance(backend, Backend):
+        return check.run(backend)
+    is_chosen = backend or engine or memory_precision
+    location = checkpoint if isinstance(checkpoint, str | os.PathLike) else None
+    options: dict[str, Any] = {"threads": threads, "engine": engine, "checkpoint": location}
+    names: list[str | None] = [backend] if is_chosen else [*cpu_backends(bundle)]
+    reports = [
+        check.run(open_backend(bundle, each, memory_precision=memory_precision, **options))
+        for each in names or [None]  # where none can run, opening the default says why
+    ]
+    first, *others = sorted(reports, key=lambda report: report.passed)
+    ran = {file for report in reports for file in report.files}
+    if not is_chosen and (idle := {files.MODEL, files.FUSED} & bundle.manifest.files.keys() - ran):
+        first.notes.append(f"This machine's CPU can't run {' or '.join(sorted(idle))}.")
+    return dataclasses.replace(first, others=others)
 
-    coarse = {backend.contract.precision, backend.memory_precision} & set(COARSE_FORMATS)
-    expected: Iterable[Expected]
-    likely: LikelyText | None
-    if loaded is None:
-        recording = Recording.of(bundle)
-        scenario, expected = recording.scenario, recording.replay(backend.contract)
-        likely = recording.likely
-    else:
-        from txl_export.parity.live import run_reference
-        from txl_export.parity.rounded import record_likely_text
 
-        expected = run_reference(loaded.model(), backend.contract, scenario)
-        likely = record_likely_text(loaded.model(), backend.contract) if coarse else None
-    segments, failure, losses = compare_segments(backend, scenario, expected, tolerance, progress)
+@dataclasses.dataclass
+class _Check:
+    """What the checks of all a bundle's backends share."""
 
-    divergence, notes = None, [other_backends_note(bundle, backend)]
-    if coarse and likely:
-        # A divergence grows as the square of an error.
-        divergence = likely.measure(backend, DIVERGENCE_LIMIT * max(1, tolerance / by_format) ** 2)
-        if failure is None and not divergence.passed:
-            failure = diverged(backend, likely.scenario, divergence)
-    elif coarse:
-        notes.append(
-            "This bundle's recording has no likely text, so at this precision only gross faults "
-            "show. For the full check, run it with torch and --checkpoint."
+    bundle: Bundle
+    loaded: Checkpoint | None  # None stands for the recording
+    detail: str
+    scenario: Scenario
+    text_tokens: int | None
+    own: OwnOutputs | None
+    tolerance: float | None
+    progress: Progress
+    _texts: dict[Contract, LikelyText] = dataclasses.field(default_factory=dict)
+
+    def run(self, backend: Backend) -> ParityReport:
+        bundle, scenario, contract = self.bundle, self.scenario, backend.contract
+        tolerance = self.tolerance or _default_tolerance(bundle, backend)
+        expected: Iterable[Expected]
+        if self.loaded is None:
+            scenario, expected = self._recording.scenario, self._recording.replay(contract)
+        else:
+            from txl_export.parity.live import run_reference
+
+            expected = run_reference(self.loaded.model(), contract, scenario)
+        agreements = self._judge(backend, tolerance)
+        segments, failure, losses = compare_segments(
+            backend, scenario, expected, tolerance, self.progress
         )
-    return ParityReport(
-        backend.name, backend.device, backend.contract.precision, "eager" if loaded else "recorded", detail,
-        tolerance, scenario.turnovers(contract), bundle.manifest.source.random_weights,
-        segments, failure, *losses,
-        memory_precision=backend.memory_precision, files=files_run_by(bundle, backend),
-        tokens=int(scenario.lengths.sum()), text_tokens=None if ids is None else len(given["ids"]) - 1,
-        text_covered=scenario.covered, divergence=divergence, against=agreements,
-        assumed=None if own else assumptions(contract.config), notes=list(filter(None, notes)),
-    )  # fmt: skip
+        divergence, notes = None, []
+        is_coarse = {contract.precision, backend.memory_precision} & set(COARSE_FORMATS)
+        if is_coarse and (likely := self._likely_text(contract)):
+            # A divergence grows as the square of an error.
+            allowance = max(1, tolerance / _tolerance_of_formats(bundle, backend)) ** 2
+            divergence = likely.measure(backend, DIVERGENCE_LIMIT * allowance)
+            if failure is None and not divergence.passed:
+                failure = diverged(backend, likely.scenario, divergence)
+        elif is_coarse:
+            notes.append(
+                "This bundle's recording has no likely text, so at this precision only gross faults "
+                "show. For the full check, run it with torch and --checkpoint."
+            )
+        return ParityReport(
+            backend.name,
+            backend.device,
+            contract.precision,
+            "eager" if self.loaded else "recorded",
+            self.detail,
+            tolerance,
+            scenario.turnovers(contract),
+            bundle.manifest.source.random_weights,
+            segments,
+            failure,
+            *losses,
+            memory_precision=backend.memory_precision,
+            files=files_run_by(bundle, backend),
+            tokens=int(scenario.lengths.sum()),
+            text_tokens=self.text_tokens,
+            text_covered=scenario.covered,
+            divergence=divergence,
+            against=agreements,
+            assumed=None if self.own else assumptions(contract.config),
+            notes=notes,
+        )
+
+    @functools.cached_property
+    def _recording(self) -> Recording:
+        return Recording.of(self.bundle)
+
+    def _likely_text(self, contract: Contract) -> LikelyText | None:
+        if self.loaded is None:
+            return self._recording.likely
+        if contract not in self._texts:
+            from txl_export.parity.live import record_likely_text
+
+            self._texts[contract] = record_likely_text(self.loaded.model(), contract)
+        return self._texts[contract]
+
+    @functools.cached_property
+    def _on_reference(self) -> Agreement:
+        assert self.loaded is not None
+        assert self.own is not None
+        return judge_reference(self.loaded, self.bundle.contract, self.own)
+
+    def _judge(self, backend: Backend, tolerance: float) -> list[Agreement]:
+        """The reference comes first, since only it can find a wrong setting."""
+        if self.own is None:
+            return []
+        if self.loaded is None:
+            return [judge_backend(backend, self.own, tolerance, alone=True)]
+        if not self._on_reference.passed:
+            return [self._on_reference]
+        return [self._on_reference, judge_backend(backend, self.own, tolerance, alone=False)]
 
 
 def check_tolerance(tolerance: float) -> None:
@@ -154,13 +230,3 @@ def _find_reference(
             raise
         return None, f"{recorded}, because {error}"
     return loaded, f"PyTorch on {loaded.source}"
-
-
-def _judge(
-    own: OwnOutputs, bundle: Bundle, backend: Backend, loaded: Checkpoint | None, tolerance: float
-) -> list[Agreement]:
-    """The reference first, since only it can find a wrong setting."""
-    if loaded is None:
-        return [judge_backend(backend, own, tolerance, alone=True)]
-    first = judge_reference(loaded, bundle.contract, own)
-    return [first, judge_backend(backend, own, tolerance, alone=False)] if first.passed else [first]

@@ -33,10 +33,3 @@ def files_run_by(bundle: Bundle, backend: Backend) -> list[str]:
     in_parts = entry != files.MODEL and bundle.contract.output == "log_probs"
     heads = map(files.cluster, range(len(bundle.contract.config.clusters) * in_parts))
     return [entry, *heads, files.WEIGHTS]
-
-
-def other_backends_note(bundle: Bundle, backend: Backend) -> str | None:
-    """A pass says nothing of weights that it didn't read."""
-    if files.FUSED in bundle.manifest.files and backend.name != "fused":
-        return f"{files.FUSED} has its own copy of the weights, and wasn't run; --backend fused checks it."
-    return None

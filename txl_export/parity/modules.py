@@ -29,8 +29,8 @@ def record_module(module: nn.Module, contract: Contract, pooling: str = "last") 
     length = min(max(config.segment_len, 2), _LONGEST_SEGMENT)
     count = min(config.mem_len, _MOST_TOKENS) // length + 3
     ids = random_ids(contract, np.random.default_rng(0), count * length + 1)[None]
-    (whole,) = Scenario(ids[None], np.array([[count * length]])).segments(contract)
-    arrays = whole.inputs, whole.targets, whole.token_types
+    (stream,) = Scenario(ids[None], np.array([[count * length]])).segments(contract)
+    arrays = stream.inputs, stream.targets, stream.token_types
     with _ready(module) as ready, torch.no_grad():
         call = _Call(ready, contract)
         memory, steps = None, []
@@ -52,8 +52,8 @@ def record_module(module: nn.Module, contract: Contract, pooling: str = "last") 
     values[answered], known[answered] = np.concatenate(steps), True
     shape = (1, count * length, -1)
     return OwnOutputs(
-        f"the {type(module).__name__} module", whole.inputs, whole.targets, values.reshape(shape),
-        known.reshape(shape), length, whole.token_types if call.types_keyword else None,
+        f"the {type(module).__name__} module", stream.inputs, stream.targets, values.reshape(shape),
+        known.reshape(shape), length, stream.token_types if call.types_keyword else None,
     )  # fmt: skip
 
 

@@ -7,26 +7,71 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from txl_export.backends import Backend
 from txl_export.bundle import Bundle, Contract, Memory, files
 from txl_export.bundle.memory import Floats, Ints
 from txl_export.bundle.tensorfile import read_entries, write_tensors
-from txl_export.errors import CheckError, InputError
-from txl_export.parity.expected import Expected, by_layer, pieces
-from txl_export.parity.likely import COARSE_FORMATS, LikelyText
+from txl_export.errors import InputError
+from txl_export.parity.compare import Expected, by_layer, outputs_of, pieces
+from txl_export.parity.report import Divergence
 from txl_export.parity.scenario import Scenario
-from txl_export.progress import Progress, no_progress
 
-if TYPE_CHECKING:
-    from txl_export.model.reference import TransformerXL
-
-_COLUMNS, _STATES, _FEATURES = 16, 3, 32
+COARSE_FORMATS = ("bf16", "int8", "int4")
 _LIKELY = "likely_"
+
+
+@dataclass(frozen=True)
+class LikelyText:
+    """Finds a broken model under coarse rounding, where plain errors are large anyway.
+
+    The backend reads text that the model itself wrote. Its distributions are held to those of a
+    reference with the same rounded weights, so that little but a fault can part them. At each
+    position this keeps a few outputs: for a vocabulary, those of ids sampled from the reference.
+    """
+
+    ids: Ints
+    lengths: Ints
+    columns: Ints  # [segments, rows, length, samples]
+    outputs: Floats  # the same shape
+    top_ids: Ints  # [segments, rows, length]
+
+    @property
+    def scenario(self) -> Scenario:
+        return Scenario(self.ids, self.lengths)
+
+    @np.errstate(all="ignore")
+    def measure(self, backend: Backend, limit: float) -> Divergence:
+        contract, slots = backend.contract, [backend.pool.take() for _ in self.lengths[0]]
+        got, top_ids = np.empty_like(self.outputs), np.empty_like(self.top_ids)
+        for index, segment in enumerate(self.scenario.segments(contract)):
+            prediction = segment.feed(slots)
+            for row, positions in pieces(segment):
+                at, values = (
+                    (index, row, positions),
+                    outputs_of(contract, prediction, row, positions),
+                )
+                got[at] = np.take_along_axis(values, self.columns[at], axis=-1)
+                top_ids[at] = values.argmax(-1)
+        by_segment = _divergences(contract, got, self.outputs).mean(axis=(1, 2, 3))
+        return Divergence(
+            float(by_segment.mean()), limit, float((top_ids == self.top_ids).mean()),
+            self.top_ids.size, int(by_segment.argmax()),
+        )  # fmt: skip
+
+
+def _divergences(contract: Contract, got: Floats, wanted: Floats) -> NDArray[np.float64]:
+    difference = got.astype(np.float64) - wanted
+    if contract.output != "log_probs":
+        return np.square(difference) / (np.square(wanted).mean() or 1.0)
+    # For ids drawn from p, q/p - 1 - log(q/p) has the mean KL(p, q), and is never negative.
+    return np.expm1(difference) - difference
 
 
 @dataclass(frozen=True)
@@ -41,56 +86,11 @@ class Recording:
     memory: Floats  # [segments, rows, layers, states, features]
     likely: LikelyText | None = None  # for coarse precisions
 
-    @classmethod
-    def make(
-        cls,
-        model: TransformerXL,
-        contract: Contract,
-        scenario: Scenario,
-        progress: Progress = no_progress,
-    ) -> Recording:
-        from txl_export.parity.live import in_form, run_reference
-        from txl_export.parity.rounded import record_likely_text
+    @staticmethod
+    def make(*arguments: Any) -> Recording:
+        import importlib
 
-        config, shape = contract.config, scenario.ids[..., 1:].shape
-        spans = (
-            config.clusters if contract.output == "log_probs" else [range(contract.hidden_width)]
-        )
-        columns = np.concatenate([_spread(span, max(2, _COLUMNS // len(spans))) for span in spans])
-        features = _spread(
-            range(2 * config.d_attention if contract.memory == "kv" else config.d_model), _FEATURES
-        )
-        recording = cls(
-            scenario.ids, scenario.lengths, columns, features,
-            outputs=np.zeros((*shape, len(columns)), np.float32),
-            top_ids=np.zeros(shape, np.int64),
-            nll=np.zeros(shape, np.float32),
-            memory=np.zeros((*shape[:2], config.n_layers, _STATES * bool(config.mem_len), len(features)), np.float32),
-        )  # fmt: skip
-        steps = zip(
-            scenario.segments(contract),
-            run_reference(model, contract, scenario, one_step=False),
-            strict=True,
-        )
-        for index, (segment, live) in enumerate(steps):
-            for row, positions in pieces(segment):
-                values, top_ids, _ = live.outputs(row, positions)
-                recording.outputs[index, row, positions] = values[:, columns]
-                recording.top_ids[index, row, positions] = top_ids
-            if live.nll is not None:
-                recording.nll[index, :, : live.nll.shape[1]] = live.nll
-            for row, memory in enumerate(live.hidden_memories):
-                layers = by_layer(contract, in_form(model, contract, _sample_states(memory)))
-                recording.memory[index, row] = np.stack(layers)[..., features]
-            progress(index + 1, len(scenario))
-        if not (np.isfinite(recording.outputs).all() and np.isfinite(recording.memory).all()):
-            raise CheckError(
-                "the model gives NaN or infinity even in fp32 PyTorch; its weights are far too "
-                "large, as when training has diverged, so export an earlier checkpoint"
-            )
-        if contract.precision in COARSE_FORMATS:
-            return replace(recording, likely=record_likely_text(model, contract))
-        return recording
+        return importlib.import_module("txl_export.parity.live").record(*arguments)
 
     def save(self, path: Path) -> None:
         arrays = dict(vars(self))
@@ -145,15 +145,11 @@ class _RecordedSegment(Expected):
     def view(self, memory: Memory) -> list[Floats]:
         return [
             layer[:, self._recording.features]
-            for layer in by_layer(self._contract, _sample_states(memory))
+            for layer in by_layer(self._contract, sample_states(memory))
         ]
 
 
-def _spread(span: range, count: int) -> Ints:
-    return np.unique(np.linspace(span.start, span.stop - 1, count).astype(np.int64))
-
-
-def _sample_states(memory: Memory) -> Memory:
+def sample_states(memory: Memory) -> Memory:
     """The oldest, the middle and the newest state."""
     last = memory.tensors[0].shape[-2] - 1
     states = [0, last // 2, last] if last >= 0 else []

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Ints
 from txl_export.parity.agreement import Agreement
-from txl_export.parity.expected import Errors
 
 # On relative errors. fp32's is far above rounding, and far below a wrong convention. The next three
 # are 32 roundings, to allow for errors that add up over a few hundred operations: of 2^-11, 2^-8,
@@ -21,6 +20,16 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.25, "int4": 
 MEMORY_TOLERANCES = {"fp32": 1e-4, "fp16": 0.016, "bf16": 0.125, "int8": 0.125}
 # In nats for each token: about what raises perplexity by 1%.
 DIVERGENCE_LIMIT = 0.01
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative errors are near 1.4 for unrelated values. NaN means that something wasn't finite."""
+
+    max_abs: float  # in nats, for log-probabilities
+    output: float  # RMS error over the standard deviation of the reference's outputs
+    memory: list[float]  # for each layer, the worst state's RMS error over the memory's RMS
+    top1: float  # the share of positions at which both favour the same token
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class ParityReport:
+    """How one backend compared with the reference. `passed` also covers the `others`."""
+
     backend: str
     device: str
     precision: str
@@ -85,10 +96,15 @@ class ParityReport:
     against: list[Agreement] = field(default_factory=list)
     assumed: str | None = None  # the settings that nothing checked, if there is no `against`
     notes: list[str] = field(default_factory=list)
+    others: list["ParityReport"] = field(default_factory=list)  # the bundle's other forms
 
     @property
     def passed(self) -> bool:
-        return self.failure is None and all(agreement.passed for agreement in self.against)
+        return (
+            self.failure is None
+            and all(a.passed for a in self.against)
+            and all(o.passed for o in self.others)
+        )
 
     @property
     def max_abs_error(self) -> float:
@@ -107,10 +123,14 @@ class ParityReport:
         if missed := [agreement for agreement in self.against if not agreement.passed]:
             return f"FAILED: {missed[0].summary}"
         if (failure := self.failure) is None:
-            turns = "" if self.turnovers is None else f", {self.turnovers:.1f} turns of the memory"
+            refills = (
+                ""
+                if self.turnovers is None
+                else f", refilling the memory {self.turnovers:.1f} times"
+            )
             return (
                 f"passed against the {self.reference} reference: largest error "
-                f"{self.max_abs_error:.1e} over {len(self.segments)} segments{turns}"
+                f"{self.max_abs_error:.1e} over {len(self.segments)} segments{refills}"
             )
         if failure.kind == "divergence":
             return (
@@ -129,18 +149,14 @@ class ParityReport:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        names = (
-            "passed", "summary", "backend", "device", "precision", "reference", "reference_detail",
-            "tolerance", "turnovers", "random_weights", "max_abs_error",
-            "reference_nll", "backend_nll", "perplexity_change", "memory_precision", "files",
-            "tokens", "text_tokens", "text_covered", "assumed", "notes",
-        )  # fmt: skip
+        derived = "passed", "summary", "max_abs_error", "perplexity_change"
         failure = self.failure and {
             k: getattr(self.failure, k) for k in ("segment", "layer", "kind", "error")
         }
-        return {name: getattr(self, name) for name in names} | {
+        return {name: getattr(self, name) for name in (*derived, *vars(self))} | {
             "failure": failure,
             "divergence": self.divergence and asdict(self.divergence),
             "against": [agreement.to_dict() for agreement in self.against],
             "segments": [asdict(segment) for segment in self.segments],
+            "others": [other.to_dict() for other in self.others],
         }

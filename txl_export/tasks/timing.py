@@ -1,4 +1,4 @@
-"""Times the recurrent loop, with full memories, taking turns between backends."""
+"""Times the recurrent loop, with full memories, alternating between backends."""
 
 import itertools
 import time
@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from txl_export import limits
 from txl_export.backends import Backend
+from txl_export.backends.head import sample_batch
+from txl_export.backends.sampling import Rule, Uniforms
 from txl_export.bundle import Contract, Memory
 from txl_export.errors import InputError
 from txl_export.progress import Progress, no_progress
-from txl_export.streams.sampling import Sampler
 
-Task = Literal["score", "sample"]
+TimedTask = Literal["score", "sample"]
 
 ROUNDS = 5
 _WARM_UP_STEPS, _WARM_UP_SECONDS = 12, 1.5  # whichever ends first
@@ -49,11 +50,11 @@ class Timing:
 
 
 # Runs one step, and returns how long its device computed if the device can tell.
-Step = Callable[[], float | None]
+TimedStep = Callable[[], float | None]
 
 
 def time_steps(
-    loops: Sequence[Step], steps: int | Sequence[int], progress: Progress = no_progress
+    loops: Sequence[TimedStep], steps: int | Sequence[int], progress: Progress = no_progress
 ) -> list[Timing]:
     """Rounds alternate between the loops, so that a change in the machine's speed hits them all.
 
@@ -91,7 +92,7 @@ def time_backends(
     batch: int,
     segment_len: int,
     steps: int,
-    task: Task = "score",
+    task: TimedTask = "score",
     progress: Progress = no_progress,
 ) -> list[Timing]:
     return time_steps(
@@ -99,16 +100,18 @@ def time_backends(
     )
 
 
-def check_task(contract: Contract, task: Task) -> None:
-    if task not in get_args(Task):
-        raise InputError(f"the task is {task!r}; give one of {', '.join(get_args(Task))}")
+def check_task(contract: Contract, task: TimedTask) -> None:
+    if task not in get_args(TimedTask):
+        raise InputError(f"the task is {task!r}; give one of {', '.join(get_args(TimedTask))}")
     if task == "sample" and contract.output != "log_probs":
         raise InputError(
             "this bundle has no vocabulary head, so there is nothing to sample; use --task score"
         )
 
 
-def recurrent_loop(backend: Backend, batch: int, segment_len: int, task: Task = "score") -> Step:
+def recurrent_loop(
+    backend: Backend, batch: int, segment_len: int, task: TimedTask = "score"
+) -> TimedStep:
     """Every backend gets the same ids, and returns losses or a sampled token to the host.
 
     A model with no vocabulary head returns its outputs.
@@ -116,7 +119,7 @@ def recurrent_loop(backend: Backend, batch: int, segment_len: int, task: Task = 
     contract, pool, random = backend.contract, backend.pool, np.random.default_rng(0)
     check_task(contract, task)
     shape = (contract.check_batch(batch), contract.check_segment_len(segment_len))
-    memory, sampler = _full_memory(contract), Sampler(seed=0)
+    memory, uniforms = _full_memory(contract), Uniforms(0)
     slots, lengths = (
         [pool.take(memory) for _ in range(batch)],
         np.full(batch, segment_len, np.int64),
@@ -133,8 +136,8 @@ def recurrent_loop(backend: Backend, batch: int, segment_len: int, task: Task = 
         elif task == "score":
             pool.step(slots, next(segments), lengths, next(targets)).nll()
         else:
-            for distribution in pool.step(slots, next(segments), lengths).next_tokens(range(batch)):
-                sampler.sample(distribution)
+            distributions = pool.step(slots, next(segments), lengths).next_tokens(range(batch))
+            sample_batch(distributions, [Rule()] * batch, [uniforms] * batch)
         return pool.device_seconds
 
     return step

@@ -49,7 +49,8 @@ def _looks_like_bundle(folder: Path) -> bool:
     """Even with files lost. Other tools write a manifest.json too, so that alone proves nothing."""
     if not _holds(folder, files.MANIFEST):
         return _holds(folder, files.BODY)
-    return _holds(folder, files.BODY) or _holds(folder, files.WEIGHTS) or Bundle.is_bundle(folder)
+    ours = files.BODY, files.WEIGHTS, files.FUSED
+    return any(_holds(folder, name) for name in ours) or Bundle.is_bundle(folder)
 
 
 def _holds(folder: Path, name: str) -> bool:
