@@ -14,7 +14,7 @@ from benchmarks.publishing import publish, write_option
 from benchmarks.serving import CLIENTS, LONGEST, Client, exported, serving
 
 GOOD = [{"prompt": list(range(1, 2 + i % 4)), "max_tokens": 3, "seed": i} for i in range(23)]
-BAD = [b"{", b'{"prompt": [-1]}', b'{"prompt": [1], "top_p": 0}', b'{"session": "gone"}']
+BAD = [b"{", b'{"prompt": [-1]}', b'{"prompt": [1], "top_p": 2}', b'{"session": "gone"}']
 CHECKS = 5
 
 

@@ -20,6 +20,7 @@ class Reply(NamedTuple):
     nll: NDArray[np.float32]  # of each token that was read, but for the stream's very first
     ids: list[int]
     text: str
+    unknown_words: int
 
 
 class RemoteStream:
@@ -92,6 +93,7 @@ def _reply(result: Any) -> Reply:
         result.as_numpy("nll")[0],
         result.as_numpy("generated_ids")[0].tolist(),
         result.as_numpy("generated_text").item().decode(),
+        result.as_numpy("unknown_words").item(),
     )
 
 
@@ -110,7 +112,7 @@ def main() -> None:
     try:
         with InferenceServerClient(arguments.address) as client:
             stream = RemoteStream(client, arguments.model)
-            losses = stream.send(text=arguments.prompt, flush=True).nll
+            losses = stream.send(text=arguments.prompt).nll
             print(f"loss: {losses.sum():.3f} nats over {len(losses)} tokens")
             # The server remembers the prompt, so this request carries no text.
             print(stream.send(max_tokens=100, temperature=0.7, seed=0, end=True).text)

@@ -32,7 +32,8 @@ def test_greedy_follows_the_reference(bundle, generate):
     }
     assert generate(*prompt, "--top-k", 1)["ids"] == ids[2:]
     assert generate(*prompt, "--top-p", 1e-6)["ids"] == ids[2:]
-    assert "The cat" + generate("--prompt", "The cat", *GREEDY)["text"] == TOKENIZER.decode(ids)
+    text = generate("--prompt", "The cat", "--tokenized", *GREEDY)["text"]
+    assert f"The cat{text}" == TOKENIZER.decode(ids, raw=False)
     printed = run("generate", bundle, *prompt, *GREEDY, "--max-tokens", 3).stdout
     assert printed == "{},{},{}\n".format(*ids[2:])
 
@@ -54,18 +55,22 @@ def test_it_ends_before_the_earliest_stop_string(generate):
     assert stopped["tokens"] < 30
 
 
-def test_a_prompt_from_a_file_or_a_pipe(generate):
-    Path("prompt").write_text(TEXT * 20, encoding="utf-16", newline="\r\n")
+def test_a_prompt_from_a_file_or_a_pipe_loses_its_last_line_break(generate):
+    Path("prompt").write_text(TEXT * 20 + "\n", encoding="utf-16", newline="\r\n")
     given = generate("--prompt", TEXT * 20, "--seed", 0)
     assert given["prompt_tokens"] == 20 * len(TOKENIZER.encode(TEXT))
     assert generate("--prompt-file", "prompt", "--seed", 0) == given
-    assert generate("--prompt-file", "-", "--seed", 0, stdin=TEXT * 20) == given
+    assert generate("--prompt-file", "-", "--seed", 0, stdin=TEXT * 20 + "\n") == given
 
 
-def test_unknown_words_in_a_prompt_are_reported(bundle):
-    flags = "generate", bundle, "--max-tokens", 1, "--prompt"
-    assert "1 word is not in the vocabulary" in run(*flags, "the zebra").stderr
-    assert "vocabulary" not in run(*flags, "the cat.", "--raw").stderr
+@pytest.mark.parametrize(
+    "command", [["score"], ["suggest", "--prompt-file", "-"], ["generate", "--prompt-file", "-"]]
+)
+def test_prose_needs_no_flag_and_unknown_words_are_counted(bundle, command):
+    assert "vocabulary" not in run(*command, bundle, stdin="the cat.\n").stderr
+    assert "1 word is not in the vocabulary" in run(*command, bundle, stdin="zebra.\n").stderr
+    assert document(*command, bundle, stdin="the zebra okapi.")["unknown"] == 2
+    assert document(*command, bundle, "--tokenized", stdin="the cat.")["unknown"] == 1
 
 
 def test_a_saved_stream_carries_on(generate):
@@ -83,7 +88,6 @@ def test_a_saved_stream_carries_on(generate):
     [
         ("", "Give one of"),
         ("--prompt The --prompt-ids 1", "Give one of"),
-        ("--prompt=", "give a prompt"),
         ("--prompt-file nowhere", "can't read nowhere"),
         ("--prompt-ids 1,50", "id 50 is outside"),
         ("--prompt-ids=-1", "id -1 is outside"),
@@ -94,7 +98,7 @@ def test_a_saved_stream_carries_on(generate):
         ("--prompt The --max-tokens -1", "--max-tokens"),
         ("--prompt The --temperature -1", "temperature"),
         ("--prompt The --temperature nan", "temperature"),
-        ("--prompt The --top-p 0", "top-p"),
+        ("--prompt The --top-p 2", "top-p"),
         ("--prompt The --top-k -1", "top-k"),
         ("--prompt The --seed -1", "seed"),
         ("--prompt The --save-state .", "is a folder"),
@@ -107,9 +111,9 @@ def test_a_saved_stream_carries_on(generate):
         ("--prompt The --logprobs 1", "needs --json"),
         ("--prompt The --beams 2 --seed 1", "doesn't sample"),
         ("--prompt The --prompt cat --save-state s", "take one prompt"),
-        ("--prompt The --prompt=", "prompt 1 is empty"),
+        ("--prompt-file text.txt --bytes", "only a byte model"),
         ("--load-state nowhere", "can't read nowhere"),
-        ("--load-state text.txt", "not a saved state"),
+        ("--load-state text.txt", "or of another kind"),
         ("--load-state text.txt --raw", "keeps its own"),
     ],
 )
@@ -118,8 +122,8 @@ def test_bad_requests_are_refused_before_any_output(bundle, text, flags, words):
 
 
 def test_several_prompts_are_a_batch(bundle, generate, text):
-    alone = [generate("--prompt", prompt, "--seed", 1) for prompt in ("The", TEXT)]
-    both = generate("--prompt", "The", "--prompt", TEXT, "--seed", 1)
+    alone = [generate("--prompt", prompt, "--seed", 1) for prompt in ("The", TEXT[:-1])]
+    both = generate("--prompt", "The", "--prompt", TEXT[:-1], "--seed", 1)
     assert [each | {"backend": both["backend"]} for each in both["completions"]] == alone
     files = generate("--prompt-file", "-", "--prompt-file", text, "--seed", 1, stdin="The")
     assert files == both
@@ -141,17 +145,10 @@ def test_controls_reach_the_model(bundle, generate):
     assert generate("--prompt", "The", "--seed", 1, *flags.split())["text"] == expected
 
 
-@pytest.mark.parametrize("flag", ["--stop", "--stop-token"])
+@pytest.mark.parametrize("flag", ["--stop=<eos>", "--stop-token=<eos>", r"--stop=\n"])
 def test_it_stops_at_the_end_of_a_line(generate, flag):
-    found = generate("--prompt", "The", "--bias", "<eos>=99", flag, "<eos>")
+    found = generate("--prompt", "The", "--bias", "<eos>=99", flag)
     assert (found["text"], found["tokens"], found["finish_reason"]) == ("", 1, "stop")
-
-
-def test_a_note_names_the_backend_and_the_remedy_for_unknown_words(bundle):
-    flags = "generate", bundle, "--prompt", "The", "--bias", "<unk>=99", "--max-tokens", 3
-    shown, banned = run(*flags), run(*flags, "--ban", "<unk>")
-    assert f"Generated on {load(bundle).backend.name}. To keep <unk> out" in shown.stderr
-    assert "<unk>" not in banned.output
 
 
 def test_beams_and_log_probabilities(bundle, generate):
@@ -159,7 +156,7 @@ def test_beams_and_log_probabilities(bundle, generate):
     totals = [beam["log_prob"] for beam in found["beams"]]
     assert totals == sorted(totals, reverse=True)
     stream = load(bundle).stream()
-    stream.feed("The", flush=True)
+    stream.feed("The")
     losses = stream.score([token["id"] for token in found["logprobs"]])
     assert [-token["log_prob"] for token in found["logprobs"]] == pytest.approx(losses, abs=1e-4)
     assert [len(token["top"]) for token in found["logprobs"]] == [2] * 30
@@ -171,28 +168,12 @@ def test_suggest(bundle):
     stream.feed("The cat w1")
     found = document("suggest", bundle, "--prompt", "The cat w1", "-k", 3)["suggestions"]
     assert [each["text"] for each in found] == [each.text for each in stream.suggest(3)]
-    shown = run("suggest", bundle, "--prompt-file", "-", "--complete", stdin="The ca")
+    shown = run("suggest", bundle, "--prompt-file", "-", "--complete", stdin="The ca\r\n")
     assert '"cat"' in shown.stdout
     assert "not in the vocabulary" not in shown.stderr
     assert "Give one" in refusal("suggest", bundle, "--prompt", "a", "--prompt", "b")
     assert "k is 0" in refusal("suggest", bundle, "--prompt", "The", "-k", 0)
 
 
-def test_a_stop_typed_as_backslash_n_gets_a_note(bundle):
-    command = "generate", bundle, "--prompt", "the", "--max-tokens", 1, "--stop"
-    assert "two characters" in run(*command, "\\n").stderr
-    assert "two characters" not in run(*command, "\n").stderr
-
-
 def test_a_prompt_without_its_flag_gets_whole_sentences(bundle):
     assert "(the cat). See: " in refusal("generate", bundle, "the cat")
-
-
-@pytest.mark.parametrize(
-    "command", [["score"], ["suggest", "--prompt-file", "-"], ["generate", "--prompt-file", "-"]]
-)
-def test_unknown_words_point_to_raw_unless_the_text_was_described(bundle, command):
-    assert "add --raw" in run(*command, bundle, stdin="the cat.\n").stderr
-    described = run(*command, bundle, "--tokenized", stdin="the cat.\n").stderr
-    assert "unknown word" in described
-    assert "--raw" not in described

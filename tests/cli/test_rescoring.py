@@ -21,8 +21,8 @@ def json_lines(*records):
 
 def losses_after(bundle, context, piece):
     stream = load(bundle).stream()
-    stream.feed(context, flush=True)
-    return stream.score(piece, flush=True)
+    stream.feed(context)
+    return stream.score(piece)
 
 
 def test_a_context_or_a_state_lets_the_first_token_be_scored(bundle, text):
@@ -54,40 +54,38 @@ def test_candidates_get_total_losses_and_a_winner(bundle):
         assert [each["total_nll"] for each in result["candidates"]] == pytest.approx(
             totals, abs=1e-3
         )
-        assert result["best"] == np.argmin(totals)
+        best = np.argmin(totals[:3])  # the fourth is empty
+        text = CANDIDATES[best] if best < 2 else None
+        assert (result["best"], result["text"]) == (best, text)
         every += expected
     np.testing.assert_allclose(np.load("out.npy"), np.concatenate(every), atol=1e-4)
     assert run(*flags, stdin=lines).stdout.count("*") == 2
 
 
-def test_candidates_without_a_context_get_a_note(bundle):
-    result = run("score", bundle, "--jsonl", stdin=json_lines({"candidates": ["the cat"]}))
-    assert "first token isn't scored" in result.stderr
-    words = json_lines({"context": "", "label": "cat", "candidates": ["the", "cat"]})
-    assert "only after a 'context'" in refusal("score", bundle, "--jsonl", stdin=words)
-
-
-def test_a_context_beside_a_document_is_not_dropped_in_silence(bundle):
-    lines = json_lines(*[{"context": "the", "text": "the cat"}] * 2)
-    assert run("score", bundle, "--jsonl", stdin=lines).stderr.count("'context' is ignored") == 1
-    assert "ignored" not in run("score", bundle, "--field", "context", stdin=lines).stderr
-
-
-def test_piped_json_without_the_flag_gets_a_note(bundle):
-    line = json_lines({"context": "the", "candidates": ["cat"]})
-    assert "with --jsonl" in run("score", bundle, stdin=line).stderr
-    assert "with --jsonl" not in run("score", bundle, stdin="{ the cat }").stderr
+def test_first_pass_scores_and_their_flags(bundle):
+    record = {"candidates": ["cat", "the w1 w2"], "scores": [-3, -2.5]}
+    flags = "--lm-weight", 0.1, "--length-bonus", 0.5
+    (found,) = document("score", bundle, *flags, stdin=json_lines(record))["documents"]
+    totals = np.array([losses_after(bundle, "\n", text).sum() for text in record["candidates"]])
+    expected = record["scores"] - 0.1 * totals + [0.5, 1.5]
+    assert [each["score"] for each in found["candidates"]] == pytest.approx(expected, abs=1e-4)
+    assert (found["best"], found["text"]) == (1, "the w1 w2")
+    assert "drop them for documents" in refusal("score", bundle, *flags, stdin=TEXT)
 
 
 @pytest.mark.parametrize(
     ("record", "words"),
     [
-        ({"candidates": "the"}, ":2 has no list under 'candidates'"),
-        ({"candidates": []}, ":2 has no list"),
+        ({"candidates": "the"}, ":2: candidates is 'the'; give a list"),
+        ({"candidates": []}, ":2: there is nothing under 'candidates'"),
+        ({"candidates": ["", " "]}, ":2: there is nothing under 'candidates'"),
+        ({"candidates": ["the"], "scores": [1, 2]}, ":2: there are 2 scores for 1"),
+        ({"candidates": ["the"], "score": [1]}, ":2: there is no key 'score'"),
+        ({"context": "the", "text": "the cat"}, ":2: a 'context' needs 'candidates'"),
         ({"candidates": [None]}, "neither text nor ids"),
-        ({"context": 7, "candidates": ["the"]}, "neither text nor ids"),
+        ({"context": 7, "candidates": ["the"]}, "context is 7; give a string or a list"),
         ({"candidates": [[99]]}, ":2: id 99"),
-        ({"prompt": "the", "candidates": ["the cat"]}, "has text under ['prompt']"),
+        ({"prompt": "the", "candidates": ["the cat"]}, "there is no key 'prompt'"),
         ({"text": "the cat"}, ":2 mixes candidates"),
     ],
 )
@@ -104,7 +102,7 @@ def test_a_misspelt_field_does_not_fall_back_on_ids(bundle):
 
 
 def test_results_do_not_pile_up_in_memory(bundle, monkeypatch):
-    monkeypatch.setattr("txl_export.streams.sources._BLOCK", 512)
+    monkeypatch.setattr("txl_export.text.files.BLOCK_BYTES", 512)
 
     def peak(count):
         Path("a.jsonl").write_text(json_lines(*[{"ids": [1, 2]}] * count))

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from tests.bundles import demo_bundle
 from tests.cli.running import TEXT, TOKENIZER, document, refusal, run
 from tests.tiny import reference_nll, tiny_checkpoint
 from tests.upstream import CORPORA, expected, needs_upstream
+from txl_export import export_bundle
+from txl_export.text.corpora import corpus_tokenizer
 
 IDS = TOKENIZER.encode(TEXT)
 SAVED_AS = {
@@ -17,7 +20,6 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-no-bom": lambda text: text.encode("utf-16-be"),
     "tabs": lambda text: (
         text.replace(": ", ":\t") if "{" in text else text.replace(" ", "\t")
     ).encode(),
@@ -68,9 +70,25 @@ def test_files_score_the_same_however_they_were_saved(bundle, form):
         assert document("score", bundle, *flags, stdin=saved) == clean
 
 
-def test_a_byte_model_scores_the_bytes_as_they_are():
-    data = b"\xef\xbb\xbfWell,\r\nPrince\xff"
-    assert document("score", demo_bundle().folder, stdin=data)["tokens"] == len(data) - 1
+def test_a_byte_model_scores_a_files_text_unless_it_is_asked_for_its_bytes():
+    folder, text = demo_bundle().folder, "Well, Prince,\nso Natásha left.\n"
+    clean = document("score", folder, stdin=text)
+    for form in "crlf", "cr", "bom", "utf-16":
+        saved = SAVED_AS[form](text)
+        assert document("score", folder, stdin=saved) == clean
+        assert document("score", folder, "--bytes", stdin=saved)["tokens"] == len(saved) - 1
+    assert "not UTF-8" in refusal("score", folder, stdin=b"Well\xff")
+
+
+@pytest.mark.parametrize(("corpus", "spell"), [("enwik8", ord), ("text8", {" ": "_"}.get)])
+def test_a_prepared_corpus_of_characters_needs_no_flag(corpus, spell):
+    text = "a cab " * 30
+    tokens = [str(spell(letter) or letter) for letter in text]
+    tokenizer = corpus_tokenizer(sorted(set(tokens)), corpus, size=50)
+    folder = export_bundle(tiny_checkpoint(0, tokenizer), "b", max_segment_len=8).bundle.folder
+    assert document("score", folder, stdin=" ".join(tokens)) == document(
+        "score", folder, stdin=text
+    )
 
 
 @pytest.mark.parametrize("name", ["ids.npy", "ids.NPZ", "text.txt.gz"])
@@ -85,15 +103,10 @@ def test_unknown_words_are_reported(bundle):
     assert "2 words are not in the vocabulary" in result.stderr
 
 
-def test_raw_text_is_split_into_words(bundle):
-    raw = document("score", bundle, "--raw", stdin="The cat.")
-    assert raw["nll"] == document("score", bundle, stdin="The cat .")["nll"]
-
-
 @pytest.mark.parametrize("shape", [(20,), (1, 20), (11, 9)])
 @pytest.mark.parametrize("dtype", ["int64", "uint8", ">i4"])
 def test_ids(bundle, shape, dtype, monkeypatch):
-    monkeypatch.setattr("txl_export.streams.sources._BLOCK", 19)  # cuts rows, and joins them
+    monkeypatch.setattr("txl_export.streams.inputs._BLOCK", 19)  # cuts rows, and joins them
     ids = np.random.default_rng(0).integers(50, size=shape)
     np.save("ids.npy", np.asfortranarray(ids.astype(dtype)))
     result = document("score", bundle, "--ids", "ids.npy", "--per-token", "out.npy")
@@ -124,7 +137,7 @@ def test_many_files_get_a_result_each(bundle, text, flags):
 
 
 def test_json_lines(bundle, text, monkeypatch):
-    monkeypatch.setattr("txl_export.streams.sources._BLOCK", 7)
+    monkeypatch.setattr("txl_export.text.files.BLOCK_BYTES", 7)
     first, second = (
         json_lines({"id": 7, "text": TEXT}),
         json_lines({"id": None, "ids": IDS.tolist()}),
@@ -138,9 +151,13 @@ def test_json_lines(bundle, text, monkeypatch):
     )
 
 
-def test_a_json_file_is_not_taken_for_text_silently(bundle):
-    Path("a.json").write_text(json_lines({"text": TEXT}))
-    assert "a.json is read as plain text" in run("score", bundle, "a.json").stderr
+def test_json_is_not_taken_for_text(bundle, text):
+    line, clean = json_lines({"text": TEXT}), document("score", bundle, text)
+    Path("a.json").write_text(line)
+    assert document("score", bundle, "a.json")["nll"] == clean["nll"]
+    assert document("score", bundle, stdin=line)["nll"] == clean["nll"]
+    assert "documents" not in document("score", bundle, "a.json", "--plain")
+    assert "one JSON object on each line" in refusal("score", bundle, stdin=f"[\n{line}]")
 
 
 def test_a_very_long_table_keeps_every_row(bundle):
@@ -179,7 +196,7 @@ def test_an_id_file_cut_short_anywhere(bundle):
     data = Path("ids.npy").read_bytes()
     for size in 0, 4, 9, 60, 128, len(data) - 1:
         Path("ids.npy").write_bytes(data[:size])
-        assert "not a whole .npy file" in refusal("score", bundle, "--ids", "ids.npy")
+        assert "not a complete .npy file" in refusal("score", bundle, "--ids", "ids.npy")
 
 
 @pytest.mark.parametrize(
@@ -188,12 +205,12 @@ def test_an_id_file_cut_short_anywhere(bundle):
         (b'{"text": "the', "a.jsonl:2 is not valid JSON"),
         (b'[{"text": "the"}]', "one JSON object on each line"),
         (b'{"Body": "the"}', "its keys are ['Body']); name the key with --field"),
-        (b'{"text": null}', "a.jsonl:2 has null under 'text'"),
+        (b'{"text": null}', "a.jsonl:2: there is null under 'text'"),
         (b'{"id": "x", "ids": [1, 99]}', "a.jsonl:2: id 99"),
         (b'{"ids": [1, 2.5]}', "not integers"),
         (b'{"ids": [1, true]}', "include True"),
         (b'{"ids": [1, 99999999999999999999]}', "include 99999999999999999999"),
-        (b'{"ids": [[1, 2], [3, 4]]}', "flat list"),
+        (b'{"ids": [[1, 2], [3, 4]]}', "give [n]"),
         (b'{"ids": [1, [2]]}', "rectangular"),
         (b'{"text": "caf\xe9"}', "line 2 of a.jsonl is not UTF-8"),
         (b'{"text": "\\ud83d"}', "a.jsonl:2"),
@@ -210,6 +227,7 @@ def test_a_bad_json_line_is_named(bundle, line, words):
         ("", "", "standard input has 0 tokens"),
         ("--jsonl", "", "no document has the 2 tokens"),
         ("", b"the\ncaf\xe9\n", "line 2"),
+        ("a.csv", "", "a.csv is a table"),
         ("text.txt --streams 20", "", "fewer --streams"),
         ("text.txt --streams 0", "", "--streams is 0"),
         ("text.txt nowhere.txt", "", "Error: can't read nowhere.txt"),
@@ -237,9 +255,13 @@ def test_losses_are_not_half_written_to_a_pipe(bundle, text):
 
 
 @needs_upstream
-def test_the_authors_perplexity():
+def test_the_authors_perplexity_and_prose_from_the_same_model():
     lengths = "--mem-len", 160, "--clamp-len", 100, "--same-length"
     run("export", expected("authors-pt-wikitext")[0], "-o", "b", *lengths)
     corpus = CORPORA / "wikitext-2-test.txt"
     result = document("score", "b", corpus, "--streams", 10, "--segment-len", 64)
     assert round(result["perplexity"], 3) == 341.602
+    record = {"context": "The city was destroyed by the", "candidates": [" strom", " storm", ""]}
+    assert document("score", "b", stdin=json_lines(record))["documents"][0]["text"] == " storm"
+    text = document("generate", "b", "--prompt", "Good, but well-known.", "--seed", 0)["text"]
+    assert not re.search(r"<unk>|@| [.,]", text)

@@ -27,10 +27,10 @@ class Served:
         try:
             connection.request(method, path, data, self.headers if headers is None else headers)
             response = connection.getresponse()
-            text = response.read().decode()
+            text, self.last_headers = response.read().decode(), response.headers
         finally:
             connection.close()
-        return response.status, json.loads(text) if text.startswith("{") else text
+        return response.status, json.loads(text) if text.startswith(("{", "[")) else text
 
     def complete(self, prompt="", **options):
         own = ("session", "top_k", "banned", "repetition_penalty", "stop_tokens")

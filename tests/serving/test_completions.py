@@ -1,16 +1,19 @@
 """OpenAI's protocol and sessions, through the real client."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
 import pytest
 
-from tests.bundles import tiny_bundle
+from tests.bundles import demo_bundle, tiny_bundle
 from tests.cli.running import document
 from tests.serving.harness import WORDS, assert_same_losses, random_text, text_bundle
 from tests.serving.http_server import served
-from txl_export import Controls, Sampler, load
+from tests.tiny import tiny_checkpoint
+from txl_export import Controls, Sampler, export_bundle, load
+from txl_export.text import WordTokenizer
 
 PROMPT = "w1 café zebra w2\nw3 w4 w5 w6 w7"
 ENDLESS = 10**8
@@ -56,6 +59,7 @@ def test_a_seed_gives_one_text_whole_streamed_and_from_generate(server, local, s
     assert choice.finish_reason == reasons[-1]
     assert last.usage == whole.usage
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (10, command["tokens"])
+    assert whole.usage.unknown_words == command["unknown"] == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -110,7 +114,7 @@ def test_a_session_carries_on_as_one_stream(server, local):
     (choice,) = server.complete(
         "w1 w2", session=session, max_tokens=0, echo=True, logprobs=1
     ).choices
-    assert_same_losses(-np.array(choice.logprobs.token_logprobs), stream.score("w1 w2", flush=True))
+    assert_same_losses(-np.array(choice.logprobs.token_logprobs), stream.score("w1 w2"))
     assert server.call("GET", f"/v1/sessions/{session}")[1]["tokens_seen"] == stream.tokens_seen
     assert server.call("DELETE", f"/v1/sessions/{session}")[0] == 200
     with pytest.raises(openai.NotFoundError, match="session is unknown"):
@@ -136,20 +140,38 @@ def test_a_client_that_leaves_stops_its_work_and_its_session_is_as_before(server
 
 
 BAD = [
-    (b"{", "not valid JSON"), (b"[]", "not a JSON object"), (b"\xff", "not valid JSON"),
-    ({}, "give a prompt"), ({"prompt": [99]}, "outside the vocabulary"), ({"prompt": 1}, "neither"),
-    ({"prompt": [1.5]}, "not integers"), ({"prompt": ["w1", None]}, "neither"),
-    ({"prompt": "\ud83d"}, "Unicode"), ({"prompt": [[1], []]}, "give a prompt"),
-    *(({"prompt": "w1"} | options, words) for options, words in [
-        ({"max_token": 1}, "max_token"), ({"max_tokens": -1}, "max_tokens"), ({"n": "2"}, "'n'"),
-        ({"max_tokens": 10**30}, "over the limit"), ({"temperature": float("nan")}, "temperature"),
-        ({"temperature": 10**400}, "temperature"), ({"top_p": 0}, "top-p"), ({"stop": [1]}, "stop"),
-        ({"stop": ["a"] * 65}, "at most 64"), ({"logprobs": 6}, "logprobs"), ({"best_of": 2}, "best_of"),
-        ({"suffix": "a"}, "suffix"), ({"logit_bias": {"w1": 1}}, "no id"), ({"\ud83d": 1}, "can't be used"),
-        ({"logit_bias": {"50": 1}}, "id is 50"), ({"banned": ["zebra"]}, "not one token"),
-        ({"session": "a", "n": 2}, "one stream"), ({"prompt": ["w1"] * 2, "n": 128}, "times n"),
-    ]),
-]  # fmt: skip
+    (b"{", "not valid JSON"),
+    (b"[]", "not a JSON object"),
+    (b"\xff", "not valid JSON"),
+    ({"prompt": [99]}, "outside the vocabulary"),
+    ({"prompt": 1}, "a string or a list"),
+    ({"prompt": [1.5]}, "not integers"),
+    ({"prompt": ["w1", None]}, "neither"),
+    ({"prompt": "\ud83d"}, "Unicode"),
+    *(
+        ({"prompt": "w1"} | options, words)
+        for options, words in [
+            ({"max_token": 1}, "max_token"),
+            ({"max_tokens": -1}, "max_tokens"),
+            ({"n": "2"}, "n is"),
+            ({"max_tokens": 10**30}, "over the limit"),
+            ({"temperature": float("nan")}, "temperature"),
+            ({"temperature": 10**400}, "temperature"),
+            ({"top_p": 2}, "top-p"),
+            ({"stop": [1]}, "stop"),
+            ({"stop": ["a"] * 65}, "at most 64"),
+            ({"logprobs": 6}, "logprobs"),
+            ({"best_of": 2}, "best_of"),
+            ({"suffix": "a"}, "suffix"),
+            ({"logit_bias": {"w1": 1}}, "no id"),
+            ({"\ud83d": 1}, "no key"),
+            ({"logit_bias": {"50": 1}}, "id is 50"),
+            ({"banned": ["zebra"]}, "not one token"),
+            ({"session": "a", "n": 2}, "one stream"),
+            ({"prompt": ["w1"] * 2, "n": 128}, "times n"),
+        ]
+    ),
+]
 
 
 @pytest.mark.parametrize(("body", "words"), BAD, ids=lambda value: ascii(value)[:40])
@@ -182,15 +204,23 @@ def test_bad_and_dropped_requests_change_no_other_text(server, local):
 
 
 def test_a_byte_model_and_one_with_no_vocabulary():
-    text, model = random_text(0, 30), load(text_bundle(), threads=1)
-    with served(text_bundle()) as server:
+    text, model = random_text(0, 30), load(demo_bundle(), threads=1)
+    with served(demo_bundle()) as server:
         (choice,) = server.complete(text, seed=0, echo=True, logprobs=1).choices
+        session = server.call("POST", "/v1/sessions")[1]["id"]
+        halves = [
+            server.complete(session=session, max_tokens=1, logit_bias={byte: 100}).choices[0].text
+            for byte in "é".encode()
+        ]
+    assert halves == ["", "é"]
     assert "".join(choice.logprobs.tokens) == choice.text
     assert choice.text == text + "".join(model.generate(text, 16, Sampler(seed=0)))
     with served(tiny_bundle()[0]) as server:
         (choice,) = server.complete([1, 2], seed=0, echo=True, logprobs=1).choices
         with pytest.raises(openai.BadRequestError, match="no vocabulary"):
             server.complete("a")
+        with pytest.raises(openai.BadRequestError, match="give a prompt"):
+            server.complete("")
     assert choice.token_ids == load(tiny_bundle()[0]).complete([[1, 2]], 16, Sampler(seed=0))[0].ids
 
 
@@ -199,4 +229,63 @@ def test_the_tokenizers_routes(server):
     assert ids == [4, 2, 0, 5]
     assert server.call("POST", "/detokenize", {"tokens": ids})[1]["prompt"] == "w1 café\nw2"
     assert server.call("POST", "/detokenize", {"tokens": [50]})[0] == 400
-    assert server.call("GET", "/tokenizer_info")[1]["eos_token"] == "<eos>"
+    assert server.call("GET", "/tokenizer_info")[1] == {"bos_token": "<eos>", "eos_token": "<eos>"}
+
+
+def test_what_openai_allows(server, local):
+    greedy = "".join(local.generate([0], 16, Sampler(0)))
+    for prompt in "", None, [], [""]:
+        assert server.complete(prompt, top_p=0, stop="", suffix=None).choices[0].text == greedy
+
+
+def test_a_client_that_leaves_at_once_moves_no_session_and_leaves_no_work(server):
+    sessions = [server.call("POST", "/v1/sessions")[1]["id"] for _ in range(20)]
+
+    def leave(index):
+        for turn in range(9):
+            body = {"prompt": [3] * 1000, "session": sessions[index], "max_tokens": ENDLESS}
+            with server.begin(**body):
+                time.sleep((index + turn) % 6 / 500)
+
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(leave, range(20)))
+    server.wait_for("txl_slots", 0)
+    for session in sessions:
+        assert server.complete(session=session, max_tokens=0).usage.total_tokens == 0
+        assert server.call("GET", f"/v1/sessions/{session}")[1]["tokens_seen"] == 0
+        server.call("DELETE", f"/v1/sessions/{session}")
+
+
+def test_rescoring_and_suggestions(server, local):
+    session, stream = server.call("POST", "/v1/sessions")[1]["id"], local.stream()
+    server.complete("w1", session=session, max_tokens=0)
+    stream.feed("w1 w2")
+    body = {"candidates": ["w3", "café zebra", ""], "scores": [-9, 0, 0], "lm_weight": 0.5}
+    expected = stream.rescore(**body).to_dict()
+    for start in {"context": "w1 w2"}, {"context": "w2", "session": session}:
+        found = server.call("POST", "/v1/rescore", body | start)[1]
+        assert (found["best"], found["text"]) == (expected["best"], expected["text"])
+        scores = [[each["score"] for each in r["candidates"]] for r in (found, expected)]
+        assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    found = server.call("POST", "/v1/suggest", {"prompt": "w2", "session": session, "k": 3})[1]
+    assert [each["id"] for each in found["suggestions"]] == [s.id for s in stream.suggest(3)]
+    found = server.call("POST", "/v1/suggest", {"prompt": "zebra CA", "complete": True})[1]
+    assert ([each["text"] for each in found["suggestions"]], found["unknown"]) == (["café"], 1)
+    assert server.call("GET", f"/v1/sessions/{session}")[1]["tokens_seen"] == 1
+    server.call("DELETE", f"/v1/sessions/{session}")
+    for bad in {}, {"candidates": [None]}, {"candidates": ["w1"], "scores": ["a"]}, {"k": 1}:
+        assert server.call("POST", "/v1/rescore", bad)[0] == 400
+    server.wait_for("txl_slots", 0)
+
+
+@pytest.mark.parametrize("backend", ["fused", "onnxruntime"])
+def test_a_bundle_may_be_replaced_while_it_is_served(backend, tmp_path):
+    def export(seed):
+        checkpoint = tiny_checkpoint(seed, WordTokenizer(WORDS[:: 1 - 2 * seed]), cutoffs=(10, 30))
+        return export_bundle(checkpoint, tmp_path, max_segment_len=8, force=True).bundle
+
+    bundle = export(0)
+    expected = load(bundle).complete(["w1"], 40, Sampler(seed=0))[0].text
+    with served(bundle, "--backend", backend) as server:
+        export(1)
+        assert server.complete("w1", max_tokens=40, seed=0).choices[0].text == expected

@@ -1,5 +1,6 @@
 """The server's key, its limits and its end."""
 
+import asyncio
 import socket
 import sys
 import time
@@ -7,10 +8,13 @@ from contextlib import ExitStack
 
 import openai
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 from tests.cli.running import refusal
 from tests.serving.harness import text_bundle
 from tests.serving.http_server import served
+from txl_export import ServerLimits, load
+from txl_export.serving.app import Server
 
 LIMITS = "--max-batch", 1, "--max-queue", 1, "--max-sessions", 1, "--idle-seconds", 1
 ENDLESS = 10**8
@@ -80,7 +84,10 @@ def test_sessions_have_a_cap_and_idle_out(server):
 
 def test_sigterm_lets_a_request_finish():
     with served(text_bundle(), "--drain-seconds", 60) as server:
-        assert server.call("GET", "/v1/models", headers={"Origin": "http://127.0.0.1:1"})[0] == 403
+        for method in "GET", "OPTIONS":
+            assert (
+                server.call(method, "/v1/models", None, {"Origin": "http://127.0.0.1:1"})[0] == 403
+            )
         parts = iter(server.complete("a", max_tokens=2000, stream=True))
         first = next(parts)
         server.process.terminate()
@@ -125,3 +132,34 @@ def test_what_stops_it_from_starting(monkeypatch):
     assert "API key is empty" in refusal(*command, "--api-key", "")
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     assert "txl-export[serve]" in refusal(*command, status=3)
+
+
+def test_a_web_page_with_the_key_is_let_in(server):
+    page = {"Origin": "http://127.0.0.1:1"}
+    asking = page | {"Access-Control-Request-Headers": "authorization,x-stainless-os"}
+    assert server.call("OPTIONS", "/v1/completions", headers=asking) == (204, "")
+    assert server.last_headers["Access-Control-Allow-Headers"] == "authorization,x-stainless-os"
+    body = {"prompt": "a", "stream": True}
+    for headers, status in (page, 401), (page | server.headers, 200):
+        assert server.call("POST", "/v1/completions", body, headers)[0] == status
+        assert server.last_headers["Access-Control-Allow-Origin"] == "*"
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/v1/rescore", {"candidates": ["a" * 30] * 2}), ("/v1/suggest", {"prompt": "a" * 51})],
+)
+def test_every_route_has_the_limit_on_tokens_and_on_time(path, body, monkeypatch):
+    monkeypatch.setattr("txl_export.serving.app.BODY_SECONDS", 0.05)
+
+    async def stalls():
+        yield b"{"
+        await asyncio.sleep(5)
+
+    async def statuses():
+        app = Server(load(text_bundle()), "", None, None, ServerLimits(max_tokens=50))
+        async with TestClient(TestServer(app.application())) as client:
+            large, slow = await client.post(path, json=body), await client.post(path, data=stalls())
+            return (await large.json())["error"]["code"], slow.status
+
+    assert asyncio.run(statuses()) == ("context_length_exceeded", 408)

@@ -14,11 +14,11 @@ from tests.serving.http_server import served
 
 VENV = Path(os.environ.get("TXL_LM_EVAL_VENV") or Path(__file__).parents[2] / ".venv-lm-eval")
 QUESTIONS = [
-    {"context": "He looked at Prince", "candidates": [" Andrew", " table", " xqzt"], "label": 0},
+    {"context": "He looked at Prince", "candidates": [" Andrew", " table", " xqzt"], "id": 0},
     {
         "context": "Natásha said that she was " * 4 + "very",
         "candidates": [" of", " glad"],
-        "label": 1,
+        "id": 1,
     },
 ]
 TASK = {
@@ -29,7 +29,7 @@ TASK = {
     "output_type": "multiple_choice",
     "doc_to_text": "context",
     "doc_to_choice": "candidates",
-    "doc_to_target": "label",
+    "doc_to_target": "id",
     "target_delimiter": "",
     "metric_list": [{"metric": "acc"}],
 }

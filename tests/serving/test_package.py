@@ -151,3 +151,10 @@ def test_a_kill_leaves_the_old_repository_or_the_new_one(tmp_path, event, count,
     assert child.returncode == -signal.SIGKILL
     assert whole_model(output) == survivor
     assert package(output, "--force").exit_code == 0
+
+
+def test_the_printed_command_listens_on_loopback_unless_asked(tmp_path):
+    for host, flags in ("127.0.0.1", []), ("0.0.0.0", ["--host", "0.0.0.0"]):
+        command = json.loads(package(tmp_path / host, "--json", *flags).stdout)["serve_command"]
+        services = "http", "grpc", "metrics"
+        assert {f"--{service}-address={host}" for service in services} < set(command.split())

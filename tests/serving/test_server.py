@@ -25,15 +25,15 @@ MODELS = {
 BAD_INPUTS = [
     ({"ids": [1, 50]}, "outside the vocabulary"),
     ({"ids": [-1]}, "outside the vocabulary"),
-    ({"ids": np.zeros(65_537, int)}, "tokens in a request"),
+    ({"ids": np.zeros(131_073, int)}, "over the limit of 131,072 tokens"),
     ({"text": "fine until ~"}, "byte 0x7e"),
     ({"text": "a", "ids": [1]}, "both text and ids"),
     ({"text": "a", "max_tokens": -1}, "max_tokens"),
     ({"text": "a", "max_tokens": 1, "temperature": float("nan")}, "temperature"),
-    ({"text": "a", "max_tokens": 1, "top_p": 0}, "top-p"),
-    ({"text": "a", "max_tokens": 1, "seed": -1}, "seed"),
-    ({"text": "a", "max_tokens": 1, "stop": [""]}, "stop strings"),
-    ({"text": "a", "max_token": 1}, "no option 'max_token'"),
+    ({"text": "a", "max_tokens": 1, "top_p": 2}, "top-p"),
+    ({"text": "a", "max_tokens": 1, "seed": 0.5}, "seed"),
+    ({"text": "a", "max_tokens": 1, "stop": [""]}, "stop string"),
+    ({"text": "a", "max_token": 1}, "no key 'max_token'"),
     ({"text": ["a", "b"]}, "unexpected shape"),
 ]
 
@@ -118,12 +118,14 @@ def test_generation_ends_at_a_stop_string(client, local):
 
 def test_a_word_that_is_cut_between_requests_stays_one_word(client):
     stream, twin = RemoteStream(client, "words"), load(text_bundle("words")).stream()
-    losses = [stream.send(text=piece).nll for piece in ("w1 ca", "", "fé w", "2\nw3")]
+    losses = [stream.send(text=piece, flush=False).nll for piece in ("w1 ca", "", "fé w", "2\nw3")]
     with pytest.raises(InferenceServerException, match="not UTF-8"):
         stream.send(text=b"\xc3")
     reply = stream.send(max_tokens=8, temperature=0, end=True)
     assert_same_losses(np.concatenate([*losses, reply.nll]), twin.score([4, 2, 5, 0, 6]))
     assert reply.text == "".join(twin.generate(8, Sampler(0)))
+    reply = RemoteStream(client, "words").send(text="w1 zebra w2", end=True)
+    assert (len(reply.nll), reply.unknown_words) == (2, 1)
 
 
 def test_bad_requests_fail_alone_and_leave_every_state_intact(client, local):
@@ -166,7 +168,7 @@ def test_streams_over_the_cap_are_refused_until_one_ends(client, local):
     second.send(text="abc")
     for _ in range(100):  # each keeps a slot of the sequence batcher
         late = RemoteStream(client, "capped", timeout=20)
-        with pytest.raises(InferenceServerException, match="maximum of 2 streams") as caught:
+        with pytest.raises(InferenceServerException, match="maximum of 2 sessions") as caught:
             late.send(text="abc")
     assert caught.value.status() == "StatusCode.UNAVAILABLE"
     second.close()

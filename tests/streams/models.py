@@ -9,9 +9,11 @@ from txl_export.text import BytePairTokenizer, ByteTokenizer, EventTokenizer, Wo
 from txl_export.text.byte_pairs import END_OF_TEXT
 
 WORDS = ["<eos>", "<unk>", "the", "cat", "car", ",", *(f"w{i}" for i in range(42)), "cab", "cart"]
+PROSE = "<eos> <unk> , . ( @-@ I didn 't well known Paris U.S."
 _PAIRS = [["Ġ", "a"], ["Ġa", "b"], ["a", "b"]]
 TOKENIZERS = {
     "words": WordTokenizer(WORDS, line_end="<eos>"),
+    "prose": WordTokenizer(PROSE.split(), line_end="<eos>"),
     "bytes": ByteTokenizer(b"ab ."),
     "pairs": BytePairTokenizer([END_OF_TEXT, "a", "b", "Ġ", ".", *map("".join, _PAIRS)], _PAIRS),
     "events": EventTokenizer(["Bar", "Note On_1", "Note On_2", "Note Off_1"]),
@@ -31,5 +33,5 @@ def text_model(kind="words", backend=None, **config):
 
 def after(model, piece):
     stream = model.stream()
-    stream.feed(piece, flush=True)
+    stream.feed(piece)
     return stream

@@ -5,10 +5,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from tests.bundles import demo_bundle
 from tests.streams.models import WORDS, after, text_model
-from txl_export import Completion, Controls, InputError, Sampler
-from txl_export.streams.controls import Steering
+from txl_export import Completion, Controls, InputError, Sampler, load
+from txl_export.streams.generation import Generation
+from txl_export.streams.sampling import Steering
 
 PROMPT = [2, 3, 40, 2]
 STEERED = [
@@ -47,7 +51,7 @@ def test_steered_greedy_text_follows_the_definition(controls):
 def test_steered_samples_follow_the_definition(controls, temperature):
     model, generated, draws = text_model(), [4, 4, 33], 1500
     plain = after(model, PROMPT).next_token()
-    steered = Steering(model.runner, controls).apply(plain, PROMPT, Counter(generated), generated)
+    steered = Steering(model.bundle, controls).apply(plain, PROMPT, Counter(generated), generated)
     expected = by_definition(controls, plain.log_probs(), PROMPT, generated)
     np.testing.assert_allclose(steered.log_probs(), expected, atol=1e-4)
     sampler, weights = Sampler(temperature, seed=0), np.exp(expected / temperature)
@@ -118,9 +122,8 @@ def test_log_probabilities_are_the_models_own():
         log_probs = stream.next_log_probs()
         assert token.log_prob == pytest.approx(log_probs[token.id], abs=1e-5)
         assert [each for each, _ in token.top] == np.argsort(-log_probs)[:3].tolist()
-        assert (
-            done.text[token.offset :].lstrip(" ").startswith(WORDS[token.id].replace("<eos>", "\n"))
-        )
+        written = WORDS[token.id].replace("<eos>", "\n")
+        assert done.text[token.offset :].lstrip(" ").startswith(written)
         stream.feed([token.id])
 
 
@@ -143,7 +146,7 @@ def test_equal_prompts_differ_without_a_seed():
 def test_one_beam_is_greedy():
     stream = after(text_model(), PROMPT)
     (found,) = stream.beam_search(12, 1, controls=STEERED[1])
-    assert found.ids == list(stream.generate_ids(12, Sampler(0), controls=STEERED[1]))
+    assert found.text == "".join(stream.generate(12, Sampler(0), controls=STEERED[1]))
 
 
 @pytest.mark.parametrize("length_penalty", [0, 1])
@@ -165,3 +168,50 @@ def test_a_wide_beam_finds_what_trying_everything_does(stop, length_penalty):
         assert each.finish_reason == ("stop" if stop and stop in text else "length")
     assert len(found) == len(texts)
     assert (stream.tokens_seen, len(model.backend.pool)) == (4, slots)
+
+
+@pytest.mark.parametrize("sampler", [{"temperature": 0}, {"seed": 0}, {"seed": 0, "top_p": 0.1}])
+def test_text_never_has_the_unknown_word(sampler):
+    model = text_model()
+    others = Controls(bias=dict.fromkeys(set(range(50)) - {1}, -6))
+    assert 1 in after(model, "the").generate_ids(9, Sampler(**sampler), controls=others)
+    texts = [
+        "".join(model.generate("the", 9, Sampler(**sampler), controls=others)),
+        model.complete(["the"], 9, Sampler(**sampler), controls=others)[0].text,
+        after(model, "the").beam_search(9, controls=others)[0].text,
+    ]
+    assert texts[0] == texts[1]
+    assert "<unk>" not in "".join(texts)
+    tokenised = model.complete(["the"], 9, Sampler(**sampler), controls=others, raw=False)
+    assert "<unk>" in tokenised[0].text
+
+
+def test_a_completion_counts_its_prompts_unknown_words():
+    good, bad = text_model().complete(["the cat, w1", "zebra, okapi"], 1)
+    assert [(c.prompt_tokens, c.unknown) for c in (good, bad)] == [(4, 0), (3, 2)]
+
+
+def test_an_empty_prompt_starts_a_line():
+    model, expected = text_model(), text_model().complete([[0]], 9, Sampler(seed=1))[0].text
+    assert model.complete([""], 9, Sampler(seed=1))[0].text == expected
+    assert "".join(model.stream().generate(9, Sampler(seed=1))) == expected
+    with pytest.raises(InputError, match=r"prompt 1: .* give a prompt"):
+        text_model("events").complete(["Bar", ""], 1)
+
+
+def test_a_character_may_span_two_calls():
+    stream, wanted = load(demo_bundle(), threads=1).stream(), "é😀!".encode()
+    texts = ["".join(stream.generate(1, controls=Controls(bias={b: 99}))) for b in wanted]
+    assert texts == ["", "é", "", "", "", "😀", "!"]
+
+
+@given(
+    text=st.text("abé", max_size=20),
+    stops=st.lists(st.text("abé", min_size=1, max_size=3), max_size=2),
+)
+def test_no_stop_string_is_ever_shown(text, stops):
+    generation = Generation(demo_bundle(), len(text.encode()), stop=stops).start([], None)
+    shown = "".join(generation.accept(byte).text for byte in text.encode() if generation.left)
+    read = next((text[:n] for n in range(len(text)) if any(s in text[:n] for s in stops)), text)
+    end = min((read.find(stop) for stop in stops if stop in read), default=len(read))
+    assert shown == read[:end]

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from tests.streams.models import after, text_model
-from txl_export import CheckError, InputError, Memory, Sampler, Stream
-from txl_export.streams.cursor import Cursor
+from txl_export import CheckError, InputError, Memory, Stream
 
 
 @pytest.mark.parametrize("backend", [None, "onnxruntime"])
@@ -18,7 +17,7 @@ from txl_export.streams.cursor import Cursor
     [
         lambda stream: stream.score([1, 2, 3]),
         lambda stream: stream.hidden_states([1]),
-        lambda stream: stream.score_candidates([[1, 2]]),
+        lambda stream: (stream.feed([1]), stream.score_candidates([[1, 2]])),
         lambda stream: (stream.feed([1]), stream.next_log_probs()),
         lambda stream: (stream.feed([1]), stream.suggest()),
         lambda stream: (stream.feed([1]), stream.complete_word("ca")),
@@ -28,7 +27,7 @@ def test_a_memory_that_overflowed_gives_an_error_and_never_nan(backend, use):
     model = text_model("words", backend)
     spoilt = [np.full_like(tensor, np.nan) for tensor in after(model, [1, 2]).memory().tensors]
     with pytest.raises(CheckError, match="not finite"):
-        use(Stream(Cursor(model.runner, model.backend.pool.take(Memory(2, spoilt)))))
+        use(model.stream(memory=Memory(2, spoilt)))
 
 
 @pytest.mark.parametrize("kind", [bytearray, memoryview])
@@ -80,13 +79,12 @@ def test_a_model_steps_only_its_own_streams():
         text_model("bytes").step([text_model().stream()], [[1]])
 
 
-def test_none_means_no_stop_and_no_flush():
+def test_a_text_is_complete_unless_it_is_said_not_to_be():
     model = text_model()
-    assert len(model.stream().score("the cat w1", flush=None)) == 1
-    assert len(model.step([model.stream()], ["the cat w1"], "nll", flush=None)[0]) == 1
-    assert list(model.generate("the", 5, Sampler(0), None)) == list(
-        model.generate("the", 5, Sampler(0))
-    )
+    assert len(model.stream().hidden_states("cat")) == 1
+    assert len(model.step([model.stream()], ["the cat w1"], "nll")[0]) == 2
+    assert len(model.step([model.stream()], ["the cat w1"], "nll", flush=False)[0]) == 1
+    assert len(model.stream().score("the cat w1", flush=False)) == 1
 
 
 def test_pickling_says_what_to_do_instead():
@@ -97,6 +95,6 @@ def test_pickling_says_what_to_do_instead():
 
 
 def test_a_text_over_a_limit_is_not_tokenised_to_its_end():
-    runner, text = text_model().runner, "the cat " * 100_000
-    assert 100 < len(runner.encode(text, None, most=100).inputs) < 10_000
-    assert runner.encode(text, None, most=200_000).inputs.tolist() == [2, 3] * 100_000
+    model, text = text_model(), "the cat " * 100_000
+    assert 100 < len(model.encode(text, most=100).inputs) < 10_000
+    assert model.encode(text, most=200_000).inputs.tolist() == [2, 3] * 100_000

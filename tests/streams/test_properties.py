@@ -2,7 +2,10 @@
 
 import functools
 import itertools
+import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,7 +16,6 @@ from tests.bundles import demo_bundle, scratch_folder, tiny_bundle
 from tests.cli.running import word_bundle
 from tests.tiny import reference_nll
 from txl_export import InputError, Memory, Sampler, load
-from txl_export.backends.pool import Pool
 
 ids = st.lists(st.integers(0, 49), max_size=20)
 histories = st.lists(ids, min_size=1, max_size=6)
@@ -78,33 +80,6 @@ def test_forks_are_independent(before, left, right):
     twin = stream.fork()
     scores(stream, left)
     np.testing.assert_allclose(scores(twin, right), scores(straight, right), atol=1e-5)
-
-
-def test_an_interrupted_stream_refuses_to_go_on(monkeypatch, tmp_path):
-    model = model_of("kv")
-    stream, honest = model.stream(), Pool.step
-    stream.feed([1, 2])
-
-    def interrupted(pool, slots, *arguments):
-        if slots[0].seen > 2:
-            raise KeyboardInterrupt
-        return honest(pool, slots, *arguments)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Pool, "step", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            stream.feed(range(20))
-    uses = (
-        stream.next_log_probs,
-        stream.fork,
-        lambda: stream.feed([1]),
-        lambda: stream.save(tmp_path / "s"),
-    )
-    for use in uses:
-        with pytest.raises(InputError, match="interrupted"):
-            use()
-    stream.reset()
-    assert len(stream.score(range(20))) == 19
 
 
 @pytest.mark.parametrize("setting", [{"pre_norm": True}, {"norm_eps": 1e-3}], ids=str)
@@ -196,7 +171,7 @@ def test_text_can_be_cut_anywhere(cuts):
     )
 
 
-@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("raw", [None, False, True])
 @given(cuts=st.lists(st.integers(0, 36), max_size=5))
 def test_each_unknown_word_counts_once_however_text_is_cut(raw, cuts):
     stream, text = (
@@ -204,7 +179,7 @@ def test_each_unknown_word_counts_once_however_text_is_cut(raw, cuts):
         "the zebra cat\nokapi w1 the cat gnu",
     )
     for start, stop in itertools.pairwise([0, *sorted(cuts), len(text)]):
-        stream.feed(text[start:stop])
+        stream.feed(text[start:stop], flush=False)
     stream.feed([1])
     assert stream.unknown_words == 3
 
@@ -220,3 +195,39 @@ def test_generation_goes_on_alike_after_a_restore(tmp_path):
     ]
     assert runs[0] == runs[1]
     assert len(set(runs[0])) > 1
+
+
+@pytest.mark.parametrize("backend", ["fused", "onnxruntime", "eager"])
+@pytest.mark.parametrize("length", [0, 4, 15, 400], ids=["token", "segment", "piece", "long"])
+def test_an_interrupted_call_leaves_a_stream_before_it_or_after_it(backend, length):
+    """Python looks for Ctrl-C as a function starts and after a call, so this raises at those."""
+    model = load(word_bundle(), backend, threads=1)
+    start, piece = model.stream(), [3 + i % 40 for i in range(length)]
+    start.feed(range(30))
+
+    def call(stream, stop_at):
+        events = itertools.count()
+
+        def interrupt(frame, event, argument):
+            if event in ("call", "c_return") and "txl_export" in frame.f_code.co_filename:
+                busy = {f.f_code.co_name for f, _ in traceback.walk_stack(frame)}
+                if "__del__" not in busy and next(events) == stop_at:
+                    raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt):
+            tokens = stream.generate_ids(1, Sampler(0))
+            sys.setprofile(interrupt)
+            try:
+                stream.score(piece) if piece else next(tokens)
+            finally:
+                sys.setprofile(None)
+        return next(events)
+
+    done = start.fork()
+    count, outcomes = call(done, -1), set()
+    expected = {each.tokens_seen: each.score([5, 6, 7]) for each in (start.fork(), done)}
+    for stop_at in np.linspace(0, count - 1, min(count, 12 if length > 99 else 60), dtype=int):
+        call(stream := start.fork(), stop_at)
+        outcomes.add(seen := stream.tokens_seen)
+        np.testing.assert_allclose(stream.score([5, 6, 7]), expected[seen], atol=1e-5)
+    assert outcomes == expected.keys()

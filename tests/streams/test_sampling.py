@@ -8,13 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from txl_export.backends.ort.clusters import ClusterSessions
 
 from tests.bundles import demo_bundle, tiny_bundle
 from txl_export import CheckError, InputError, Sampler, load
 from txl_export.backends import Distribution
-from txl_export.streams.writer import Writer
-from txl_export.text import ByteTokenizer
 
 TAILS = [range(4, 7), range(7, 13)]
 
@@ -64,7 +61,8 @@ def test_frequencies_follow_the_definition(settings):
 )
 def test_greedy_finds_the_likeliest_token_in_any_cluster(head, seed):
     make, probabilities, _ = adaptive(head, seed, spread=3)
-    assert Sampler(temperature=0).sample(make()) == probabilities.argmax()
+    for sampler in Sampler(temperature=0), Sampler(top_p=0):
+        assert sampler.sample(make()) == probabilities.argmax()
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 3}, {"top_p": 0.9}])
@@ -83,11 +81,10 @@ def test_plain_sampling_computes_only_the_tail_that_it_draws_from():
 
 def test_prefill_and_scoring_run_only_the_clusters_that_they_need(monkeypatch):
     bundle, _ = tiny_bundle(pre_norm=True, cutoffs=(10, 30), div_val=2, zero_start=True)
-    calls, honest = [], ClusterSessions.__call__
-    monkeypatch.setattr(
-        ClusterSessions, "__call__", lambda s, i, x: calls.append((i, len(x))) or honest(s, i, x)
-    )
     model = load(bundle, "onnxruntime")
+    head = model.backend.pool.head
+    calls, honest = [], head.cluster
+    monkeypatch.setattr(head, "cluster", lambda i, x: calls.append((i, len(x))) or honest(i, x))
     stream = model.stream()
     stream.feed(range(50))
     assert not calls
@@ -108,28 +105,13 @@ def test_a_nan_is_an_error_and_never_a_token(settings):
         {"temperature": -1},
         {"temperature": float("nan")},
         {"top_k": -1},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"seed": 0.5},
     ],
 )
 def test_bad_settings_are_refused(settings):
     with pytest.raises(InputError, match="give"):
         Sampler(**settings)
-
-
-@given(
-    text=st.text("abé", max_size=20),
-    stops=st.lists(st.text("abé", min_size=1, max_size=3), max_size=2),
-)
-def test_no_stop_string_is_ever_shown(text, stops):
-    writer, shown = Writer(ByteTokenizer(), None, stops), ""
-    for byte in text.encode():
-        shown += writer.write(byte)
-        if writer.stopped:
-            break
-    read = next((text[:n] for n in range(len(text)) if any(s in text[:n] for s in stops)), text)
-    end = min((read.find(stop) for stop in stops if stop in read), default=len(read))
-    assert shown + writer.finish() == read[:end]
 
 
 def test_a_long_generation_holds_no_more_memory():

@@ -1,25 +1,23 @@
 """Time is counted in steps here, so nothing depends on the machine."""
 
-import functools
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.streams.models import text_model
-from txl_export import Controls, Sampler
+from tests.streams.models import after, text_model
+from txl_export import CheckError, Controls, Memory, Sampler
+from txl_export.streams import scheduler
 from txl_export.streams.cursor import Cursor
 from txl_export.streams.generation import Generation
-from txl_export.streams.job import Job
-from txl_export.streams.scheduler import Scheduler
+from txl_export.streams.scheduler import Job, Scheduler
 
 
 def job_for(model, ids, max_tokens, controls=None, **options):
-    runner = model.runner
-    generation = Generation(runner, ids[-1], max_tokens, Sampler(seed=len(ids)), (), controls)
-    opener = functools.partial(Cursor.fresh, runner)
-    return Job(opener, runner.encode(ids, None), generation, **options)
+    generation = Generation(model.bundle, max_tokens, Sampler(seed=len(ids)), (), controls)
+    job = Job(model.cursor, model.encode(ids), generation)
+    vars(job).update(options)
+    return job
 
 
 def finish(scheduler):
@@ -30,7 +28,7 @@ def finish(scheduler):
 requests = st.tuples(
     st.lists(st.integers(0, 49), min_size=1, max_size=25),
     st.integers(0, 8),
-    st.sampled_from(["losses", "top", "nothing"]),
+    st.sampled_from(["nll", "log_probs", "nothing"]),
     st.integers(0, 3),
 )
 
@@ -39,9 +37,9 @@ requests = st.tuples(
 @given(requests=st.lists(requests, max_size=7), batch=st.integers(1, 4))
 def test_neighbours_change_nothing_even_where_cuts_matter(backend, requests, batch):
     model, jobs = text_model("words", backend, same_length=False), []
-    scheduler = Scheduler(model.runner, batch)
+    scheduler = Scheduler(model, batch)
     for ids, count, scoring, pause in requests:
-        jobs.append(job_for(model, ids, count, scoring=scoring, top_k=2))
+        jobs.append(job_for(model, ids, count, Controls(log_probs=2), want=scoring))
         scheduler.submit(jobs[-1:])
         for _ in range(pause):
             scheduler.step()
@@ -51,7 +49,7 @@ def test_neighbours_change_nothing_even_where_cuts_matter(backend, requests, bat
         stream = model.stream()
         losses = stream.score(ids)
         np.testing.assert_allclose(job.nll(), [] if scoring == "nothing" else losses, atol=1e-4)
-        assert len(job.tops) == len(losses) * (scoring == "top")
+        assert len(job.tops) == len(losses) * (scoring == "log_probs")
         assert [t.id for t in job.tokens] == list(
             stream.generate_ids(count, Sampler(seed=len(ids)))
         )
@@ -60,7 +58,7 @@ def test_neighbours_change_nothing_even_where_cuts_matter(backend, requests, bat
 @pytest.mark.parametrize(("prompt", "tokens"), [(6000, 1), (1, 6000)])
 def test_a_one_token_request_passes_a_long_one(prompt, tokens):
     model, ended_at = text_model(), []
-    scheduler = Scheduler(model.runner, 8)
+    scheduler = Scheduler(model, 8)
     scheduler.submit([job_for(model, [1] * prompt, tokens)])
     scheduler.step()
     before = scheduler.steps
@@ -71,7 +69,7 @@ def test_a_one_token_request_passes_a_long_one(prompt, tokens):
 
 def test_a_long_prompt_neither_stalls_generation_nor_starves():
     model = text_model()
-    scheduler = Scheduler(model.runner, 8)
+    scheduler = Scheduler(model, 8)
     writer, reader = job_for(model, [1], 1000), job_for(model, [1] * 600, 0)
     scheduler.submit([writer, reader])
     for _ in range(40):
@@ -83,14 +81,38 @@ def test_a_long_prompt_neither_stalls_generation_nor_starves():
 
 def test_a_job_that_fails_or_is_abandoned_leaves_alone_and_frees_its_slot():
     model = text_model()
-    slots, scheduler = len(model.backend.pool), Scheduler(model.runner, 3)
+    slots, scheduler = len(model.backend.pool), Scheduler(model, 3)
     failing = Controls(processors=[lambda ids, scores: scores + 1 / (3 - len(ids))])
     good, bad = job_for(model, [1, 2], 9), job_for(model, [3], 9, failing)
     left = job_for(model, [4], 9, abandoned=lambda: len(good.tokens) > 1)
     queued = job_for(model, [5], 9, abandoned=lambda: bool(good.tokens))
     scheduler.submit([good, bad, left, queued])
     finish(scheduler)
-    assert [t.id for t in good.tokens] == model.complete([[1, 2]], 9, Sampler(seed=2))[0].ids
+    assert [t.id for t in good.tokens] == model.complete([[1, 2]], 9, Sampler(seed=2), raw=False)[
+        0
+    ].ids
     assert isinstance(bad.error, ZeroDivisionError)
     assert (left.outcome, len(left.tokens), queued.read) == ("abandoned", 2, 0)
     assert len(model.backend.pool) == slots
+
+
+def test_a_step_does_not_look_at_the_prompts_that_wait(monkeypatch):
+    looked, honest = [], scheduler._is_wanted
+    monkeypatch.setattr(scheduler, "_is_wanted", lambda job: looked.append(1) or honest(job))
+    text_model().complete([[2]] * 400, 2)
+    assert len(looked) < 4 * 400
+
+
+def test_a_step_samples_in_one_call_and_a_spoilt_stream_fails_alone(monkeypatch):
+    model, calls, honest = text_model(), [], scheduler.sample_batch
+    monkeypatch.setattr(scheduler, "sample_batch", lambda *a: calls.append(len(a[0])) or honest(*a))
+    model.complete([[1], [2], [3]], 2)
+    assert calls == [3, 3]
+    memory = after(model, [1, 2]).memory()
+    spoilt = Memory(2, [np.full_like(tensor, np.nan) for tensor in memory.tensors])
+    good, bad = job_for(model, [1], 3), job_for(model, [1], 3)
+    bad.start = lambda: Cursor(model, model.backend.pool.take(spoilt))
+    both = Scheduler(model, 2)
+    both.submit([good, bad])
+    finish(both)
+    assert (len(good.tokens), type(bad.error)) == (3, CheckError)

@@ -13,7 +13,7 @@ from txl_export import load
 @pytest.mark.parametrize("k", [1, 7, 100])
 def test_next_tokens_are_the_likeliest_but_for_the_unknown_word(k):
     stream = text_model().stream()
-    stream.feed("the cat")
+    stream.feed("the cat", flush=False)
     found = stream.suggest(k)
     assert stream.tokens_seen == 1
     log_probs = stream.next_log_probs()
@@ -27,18 +27,18 @@ def test_next_tokens_are_the_likeliest_but_for_the_unknown_word(k):
 def test_a_half_typed_word_is_completed_from_every_cluster(cut, k):
     model, text = text_model(), "the w1 ca"
     stream = model.stream()
-    stream.feed(text[:cut])
+    stream.feed(text[:cut], flush=False)
     log_probs = after(model, "the w1").next_log_probs()
     expected = sorted(["cat", "car", "cab", "cart"], key=lambda w: -log_probs[WORDS.index(w)])
     assert [each.text for each in stream.complete_word(text[cut:], k)] == expected[:k]
-    stream.feed(f"{text[cut:]}t", flush=True)
+    stream.feed(f"{text[cut:]}t")
     assert (stream.tokens_seen, stream.unknown_words) == (3, 0)
 
 
 def test_no_mark_is_a_word():
     stream = after(text_model(), "the")
     assert {each.text for each in stream.complete_word(k=99)} == set(WORDS[2:])
-    assert stream.complete_word("<") == []
+    assert stream.complete_word("zz") == []
 
 
 def test_an_events_name_may_hold_a_space():
@@ -70,6 +70,38 @@ def test_byte_pairs_add_up_a_words_spellings():
     assert all(word.startswith("a") for word in found)
 
 
-def test_the_demo_model_knows_its_prince():
-    stream = load(demo_bundle(), threads=1).stream()
-    assert stream.complete_word("He looked at Prince And")[0].text == "Andrew"
+@pytest.mark.parametrize(
+    ("typed", "word"),
+    [
+        ("He looked at Prince And", "Andrew"),
+        ("He looked at Prince andr", "Andrew"),
+        ("He looked at Prince ANDR", "Andrew"),
+        ("Nat", "Natasha"),
+        ("\u201cI don\u2019", "don\u2019t"),
+        ("\u201cI don'", "don't"),
+    ],
+)
+def test_the_demo_model_finishes_words_as_people_type_them(typed, word):
+    assert load(demo_bundle(), threads=1).stream().complete_word(typed)[0].text == word
+
+
+@pytest.mark.parametrize(
+    ("typed", "before", "token", "word"),
+    [
+        ("wel", "<eos>", "well", "well"),
+        ("I didn'", "I didn", "'t", "didn't"),
+        ("I didn\u2019", "I didn", "'t", "didn't"),
+        ("I, (wel", "I , (", "well", "well"),
+        ("well-kn", "well @-@", "known", "known"),
+        ("I par", "I", "Paris", "Paris"),
+        ("I PAR", "I", "Paris", "Paris"),
+        ("I Kno", "I", "known", "known"),
+        ("I U.", "I", "U.S.", "U.S."),
+    ],
+)
+def test_a_word_model_does_too(typed, before, token, word):
+    model = text_model("prose")
+    (found,), expected = model.stream().complete_word(typed), after(model, before).next_log_probs()
+    assert (found.text, found.id) == (word, model.tokenizer.id_of(token))
+    assert found.log_prob == pytest.approx(expected[found.id], abs=1e-5)
+    assert "@-@" not in [each.text for each in model.stream().suggest(99)]

@@ -1,12 +1,15 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from tests.text.samples import MERGES, PAIR_SYMBOLS, TOKENIZERS, encode_pieces
+from tests.upstream import CORPORA, needs_upstream
 from txl_export.errors import InputError
 from txl_export.text import BytePairTokenizer, ByteTokenizer, WordTokenizer, tokenizer_from_dict
+from txl_export.text.corpora import corpus_tokenizer
 
 
 def tokens(name, text, **options):
@@ -17,7 +20,7 @@ def tokens(name, text, **options):
 @pytest.mark.parametrize(
     ("name", "text", "options", "expected"),
     [
-        ("wt103", " The dog \n\ncat.\n", {}, "The <unk> <eos> <eos> <unk> <eos>"),
+        ("wt103", " The dog \n\ncat.\n", {"raw": False}, "The <unk> <eos> <eos> <unk> <eos>"),
         ("wt103", "", {}, ""),
         ("wt103", "The\ncat", {"end_line": False}, "The <eos> cat"),
         ("wt103", "well-known cat.", {"raw": True}, "well @-@ known cat . <eos>"),
@@ -38,9 +41,10 @@ def test_encoding(name, text, options, expected):
     assert tokens(name, text, **options) == expected
 
 
-def test_byte_models_take_bytes_as_they_are():
+def test_byte_models_take_bytes_as_they_are_and_strings_as_text():
     data = b"\xef\xbb\xbfa\r\n\xff\0"
     assert encode_pieces(TOKENIZERS["bytes"], [data]) == (list(data), 0, 8)
+    assert encode_pieces(TOKENIZERS["bytes"], ["\ufeffa\r", "\nb\r"]) == (list(b"a\nb\n"), 0, 4)
     assert encode_pieces(TOKENIZERS["enwik8"], [b"\xff\n\xfe"]) == ([0, 1], 0, 2)
     assert encode_pieces(TOKENIZERS["enwik8"], ["255 \n 254"], raw=False) == ([0, 1], 0, 2)
 
@@ -58,20 +62,58 @@ def test_a_byte_that_the_pairs_lack_is_counted():
 def test_without_an_unknown_token_the_stranger_is_named():
     with pytest.raises(InputError, match="'dog'"):
         WordTokenizer(["cat"]).encode("cat dog")
-    with pytest.raises(InputError, match="0x0d"):
-        ByteTokenizer(b"ab").encode("ab\r")
+    with pytest.raises(InputError, match="0x63"):
+        ByteTokenizer(b"ab").encode("abc")
 
 
-def test_tokenised_text_is_not_tokenised_again_unasked():
-    with pytest.raises(InputError, match="looks tokenised already"):
-        tokens("moses", "well @-@ known")
-    assert tokens("moses", "well @-@ known", raw=True) == "well <unk> <unk> <unk> known <eos>"
+@pytest.mark.parametrize("name", ["wt103", "moses"])
+def test_prose_and_tokenised_text_need_no_flag(name):
+    tokenised = """The cat 's " well @-@ known " 1 @,@ 000 @.@ 5 , the <unk> . <eos>"""
+    assert tokens(name, "The cat\u2019s \u201cwell-known\u201d 1,000.5, the dog.") == tokenised
+    assert tokens(name, tokenised.removesuffix("<eos>")) == tokenised
+    ids = TOKENIZERS[name].encode(tokenised, end_line=False)
+    assert TOKENIZERS[name].decode(ids, raw=False) == tokenised.replace(" <eos>", "\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I like it. U.S. food", "I like it . U.S. food"),
+        ("I like it.", "I like it ."),
+        ("like it. food", "like it. food"),  # as Moses leaves it
+        ("like food. like", "like food . like"),
+        ("I , like food. like 'like", "I , like <unk> like <unk>"),  # the authors' ids
+        ("I , like food, food. like", "I , like food , food . like"),
+        ("like Note_On-60", "like <unk>"),
+    ],
+)
+def test_a_period_is_split_off_prose_and_left_on_tokenised_words(text, expected):
+    words = ["<unk>", ".", ",", "I", "like", "it", "it.", "U.S.", "food"]
+    ids = WordTokenizer(words).encode(text)
+    assert " ".join(words[i] for i in ids) == expected
+
+
+def test_prose_is_read_as_the_penn_treebank_was_written():
+    words = ["<eos>", "<unk>", "i", "do", "n't", "owe", "$", "n", "mr.", "third-quarter"]
+    tokenizer = corpus_tokenizer(words, "ptb")
+    expected = [*range(2, 10), 0]
+    assert tokenizer.encode("I don't owe $1,200, Mr. Third-quarter!").tolist() == expected
+    assert tokenizer.encode(" i do n't owe $ N mr. third-quarter \n").tolist() == expected
+
+
+@needs_upstream
+@pytest.mark.parametrize("habit", [False, True])
+def test_wikitext_keeps_its_words_whatever_the_vocabularys_habit(habit):
+    text = (CORPORA / "wikitext-2-test.txt").read_text()
+    counts = Counter(text.split())
+    tokenizer = WordTokenizer(["<eos>", *dict(counts.most_common())], line_end="<eos>", raw=habit)
+    assert tokenizer.encode(text).tolist() == tokenizer.encode(text, raw=False).tolist()
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("wt103", "The cat @-@ café .\n\nthe\n"),
+        ("wt103", 'The cat\'s "well-known" 1,000.5, the café.\n\nThe cat.\n'),
         ("lm1b", "The cat\n\nthe\n"),
         ("moses", 'The cat\'s "well-known" 1,000.5, the café.\nThe cat.\n'),
         ("moses", "the well-known cat, " * 100 + "5\n"),

@@ -111,9 +111,10 @@ segment_option = click.option(
     "--segment-len", type=SEGMENT_LEN, help="Tokens in each step.  [default: the bundle's]"
 )
 raw_option = click.option(
-    "--raw/--tokenized", default=None,
-    help="Whether the text still needs splitting into words.  [default: as the model's own code took it]",
-)  # fmt: skip
+    "--raw/--tokenized",
+    default=None,
+    help="Take all text as ordinary, or as already split into tokens.  [default: tell them apart]",
+)
 checkpoint_options = combined(
     click.option("--vocab", type=PATH, help="The vocabulary, if it isn't beside the checkpoint."),
     click.option(
@@ -122,7 +123,10 @@ checkpoint_options = combined(
         help="How text becomes tokens: wt103, ptb, lm1b, enwik8, text8, characters, tokens, events or commu.",
     ),
     click.option(
-        "--ids-only", "with_tokenizer", is_flag=True, callback=lambda ctx, param, given: not given,
+        "--ids-only",
+        "with_tokenizer",
+        is_flag=True,
+        callback=lambda ctx, param, given: not given,
         help="Read no vocabulary; the bundle takes ids only.",
     ),
     click.option("--map", "name_map", type=PATH, help="A JSON map of a fork's tensor names."),
@@ -135,4 +139,4 @@ checkpoint_options = combined(
         callback=_parse_settings,
         help="One config value, such as activation=gelu; repeatable.",
     ),
-)  # fmt: skip
+)

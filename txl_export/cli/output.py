@@ -46,11 +46,10 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def note_unknown(count: int, offer_raw: bool) -> None:
+def note_unknown(count: int) -> None:
     if count:
         words = "1 word is" if count == 1 else f"{count:,} words are"
-        hint = " Unless the text is already tokenised, add --raw." * offer_raw
-        note(f"Note: {words} not in the vocabulary, and became its unknown word.{hint}")
+        note(f"Note: {words} not in the vocabulary, and became its unknown word.")
 
 
 def print_fields(title: str, fields: Mapping[str, Any]) -> None:

@@ -19,6 +19,12 @@ from txl_export.cli.output import json_option, print_fields, print_json, size
     "[default: python for a language model]",
 )
 @click.option("--name", default="txl", show_default=True, help="The model's name on the server.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address that the printed command listens on. The server has no authentication.",
+)
 @options.engine_option
 @click.option("--gpu", is_flag=True, help="Run the ONNX graph on a GPU.")
 @click.option(

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import click
 
 from txl_export.cli import options
+from txl_export.cli.context import load_model, print_notes
 from txl_export.cli.output import note, printable
 
-_COUNT = options.Bounded(0, 2**31)
 _LIMITS = {
     "max_batch": "Completions that run at once, each with a memory of its own.  [default: 32]",
     "max_queue": "Completions that may wait beyond those.  [default: 256]",
@@ -24,13 +24,7 @@ _LIMITS = {
 @click.command()
 @options.bundle_argument
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=options.Bounded(0, 65_535),
-    default=8000,
-    show_default=True,
-    help="0 is any free one.",
-)
+@click.option("--port", default=8000, show_default=True, help="The port; 0 is any free one.")
 @click.option(
     "--api-key",
     envvar="TXL_API_KEY",
@@ -40,32 +34,25 @@ _LIMITS = {
 @click.option("--name", help="The model's name in replies.  [default: the bundle's folder]")
 @options.combined(
     *(
-        click.option(f"--{key.replace('_', '-')}", type=_COUNT, help=text)
+        click.option(f"--{key.replace('_', '-')}", type=int, help=text)
         for key, text in _LIMITS.items()
     )
 )
 @options.segment_option
 @options.raw_option
 @options.backend_options
-def serve(
-    bundle: Path, host: str, port: int, api_key: str | None, name: str | None, raw: bool | None,
-    **flags: Any,
-) -> None:  # fmt: skip
-    """Serve OpenAI's /v1/completions, with sessions, until SIGTERM or Ctrl-C."""
+def serve(bundle: Path, host: str, port: int, api_key: str | None, **flags: Any) -> None:
+    """Serve a bundle over HTTP, until SIGTERM or Ctrl-C."""
     from txl_export.serving import http
-    from txl_export.streams import load
 
-    http.require_libraries()
-    given = {key: flags.pop(key) for key in _LIMITS}
-    caps = http.ServerLimits(**{key: value for key, value in given.items() if value is not None})
-    model = load(bundle, **flags)
+    caps = http.ServerLimits(**{key: flags[key] for key in _LIMITS if flags[key] is not None})
+    model, name, raw = load_model(bundle, flags), flags["name"], flags["raw"]
 
     def ready(url: str) -> None:
         click.echo(printable(f"Serving {bundle} on {model.backend.name} at {url}"))
         if not api_key and not ipaddress.ip_address(urlsplit(url).hostname or "").is_loopback:
             note("Note: Whoever can reach this address can use the model; set TXL_API_KEY.")
-        if model.bundle.manifest.source.random_weights:
-            note("Note: The weights are random, so the output means nothing.")
+        print_notes(model.bundle)
 
     http.serve(
         model, host=host, port=port, api_key=api_key, name=name, raw=raw, caps=caps, ready=ready

@@ -1,61 +1,41 @@
 """txl-export suggest"""
 
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
 from txl_export.cli import options
-from txl_export.cli.context import (
-    check_state_flags,
-    may_be_raw,
-    open_stream,
-    state_option,
-    text_pieces,
-)
-from txl_export.cli.output import json_option, note, note_unknown, print_json, print_table
+from txl_export.cli.context import load_model, open_stream, print_notes, stream_options
+from txl_export.cli.output import json_option, print_json, print_table
 
 
 @click.command()
 @options.bundle_argument
 @click.option("--prompt", multiple=True, help="The text so far.")
 @click.option("--prompt-file", metavar="PATH", help='The same, from a file; "-" is standard input.')
-@click.option(
-    "--complete",
-    is_flag=True,
-    help="The text ends in a half-typed word, or before one: suggest whole words for it.",
-)
+@click.option("--complete", is_flag=True, help="Finish the half-typed word that ends the text.")
 @click.option("-k", "--top-k", default=5, show_default=True, help="How many suggestions.")
-@state_option
-@options.segment_option
-@options.raw_option
-@options.backend_options
+@stream_options
 @json_option
 def suggest(
-    bundle: Path, prompt: tuple[str, ...], prompt_file: str | None, complete: bool, top_k: int,
-    load_state: Path | None, raw: bool | None, as_json: bool, **running: Any,
-) -> None:  # fmt: skip
+    bundle: Path, prompt: tuple[str, ...], complete: bool, top_k: int, as_json: bool, **flags: Any
+) -> None:
     """List the likeliest next tokens, or complete a half-typed word."""
-    from txl_export.streams import load
+    from txl_export.streams.stream import report_suggestions
+    from txl_export.text import TextFile
 
-    prompts = len(prompt) + (prompt_file is not None)
+    path, load_state, raw = flags["prompt_file"], flags["load_state"], flags["raw"]
+    prompts = len(prompt) + (path is not None)
     if prompts > 1 or not (prompts or load_state):
         raise click.UsageError("Give one --prompt or --prompt-file.")
-    check_state_flags(load_state, raw)
-    model = load(bundle, **running)
-    model.runner.check_language_model()
-    pieces = text_pieces(model, prompt[0] if prompt else None, prompt_file)
-    stream = open_stream(model, load_state, raw, pieces)
-    found = stream.complete_word(k=top_k) if complete else stream.suggest(top_k)
+    model = load_model(bundle, flags)
+    text = "".join(prompt) if path is None else TextFile(path, prompt=True).read()
+    report = report_suggestions(open_stream(model, load_state, raw), text, top_k, complete)
     if as_json:
-        print_json({"suggestions": list(map(asdict, found)), "backend": model.backend.name})
+        print_json(report | {"backend": model.backend.name})
     else:
-        rows = [[f'"{each.text}"', f"{math.exp(each.log_prob):.4g}"] for each in found]
+        rows = [[f'"{s["text"]}"', f"{math.exp(s['log_prob']):.4g}"] for s in report["suggestions"]]
         print_table(f"Suggested on {model.backend.name}", ["text", "probability"], rows)
-    if not complete:
-        stream.next_token()  # so that the last word is counted too
-    note_unknown(stream.unknown_words, may_be_raw(model.bundle, raw, load_state))
-    if model.bundle.manifest.source.random_weights:
-        note("Note: The weights are random, so the output means nothing.")
+    print_notes(model.bundle, report["unknown"])

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from txl_export.bundle.contract import NEW, Contract, TensorSpec
-from txl_export.serving.protocol import INPUTS, OUTPUTS
 from txl_export.tensorrt.manifest import EngineManifest
 
+# The Python form's tensors, by name: the type and the size, where -1 is any.
+_INPUTS = {"text": ("string", 1), "ids": ("int64", -1), "options": ("string", 1)}
+_OUTPUTS = {"nll": ("float32", -1), "generated_ids": ("int64", -1), "generated_text": ("string", 1)}
+_OUTPUTS |= {"unknown_words": ("int64", 1)}
 _TYPES = {
     "float32": "FP32",
     "float16": "FP16",
@@ -16,7 +19,7 @@ _TYPES = {
     "int64": "INT64",
     "string": "STRING",
 }
-_QUEUE_MICROSECONDS = 200
+_QUEUE = {"max_queue_delay_microseconds": 200}
 # The server parks a stream that finds no slot, without a word, and a refused stream keeps its slot
 # until it ends or idles. With slots to spare, a stream over the cap gets the model's error instead.
 _SPARE_SLOTS = 16_384
@@ -98,7 +101,7 @@ def _stateful(
             for s in outputs
             if not s.name.startswith(NEW)
         ],
-        "sequence_batching": sequences,
+        **({"sequence_batching": sequences} if states else {"dynamic_batching": _QUEUE}),
     }
 
 
@@ -118,10 +121,10 @@ def python_config(
             "max_batch_size": batching.max_batch,
             "input": [
                 {"name": key, **_form(dtype, [size]), "allow_ragged_batch": size < 0}
-                for key, (dtype, size) in INPUTS.items()
+                for key, (dtype, size) in _INPUTS.items()
             ],
             "output": [
-                {"name": key, **_form(dtype, [size])} for key, (dtype, size) in OUTPUTS.items()
+                {"name": key, **_form(dtype, [size])} for key, (dtype, size) in _OUTPUTS.items()
             ],
             "sequence_batching": _sequences(batching, batching.max_streams + _SPARE_SLOTS),
             "model_transaction_policy": [{"decoupled": True}] if streaming else [],
@@ -139,10 +142,7 @@ def _parameters(settings: dict[str, Any]) -> list[dict[str, Any]]:
 def _sequences(batching: Batching, slots: int) -> dict[str, Any]:
     return {
         "max_sequence_idle_microseconds": batching.idle_seconds * 1_000_000,
-        "oldest": {
-            "max_candidate_sequences": slots,
-            "max_queue_delay_microseconds": _QUEUE_MICROSECONDS,
-        },
+        "oldest": {"max_candidate_sequences": slots, **_QUEUE},
     }
 
 

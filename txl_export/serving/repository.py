@@ -44,6 +44,7 @@ def package_repository(
     *,
     form: Literal["python", "native"] | None = "python",
     name: str = "txl",
+    host: str = "127.0.0.1",
     engine: str | os.PathLike[str] | None = None,
     gpu: bool = False,
     max_batch: int | None = None,
@@ -111,6 +112,8 @@ def package_repository(
         }
         write_sealed(draft / _MANIFEST, _FORMAT, _FORMAT_VERSION, facts | {"files": listed})
     command = ["tritonserver", f"--model-repository={Path(output).resolve()}"]
+    # The server has no authentication, and would otherwise listen on every address.
+    command += [f"--{service}-address={host}" for service in ("http", "grpc", "metrics")]
     if form == "native" and (gpu or built):
         command.append(f"--cuda-memory-pool-byte-size=0:{_pool_bytes(state_bytes, batching)}")
     return {"path": str(output), **facts, "serve_command": shlex.join(command)}

@@ -15,8 +15,7 @@ import numpy as np
 import triton_python_backend_utils as server
 
 from txl_export.errors import InputError, UnavailableError
-from txl_export.serving.protocol import Reply, Request
-from txl_export.serving.service import Call, StreamService
+from txl_export.serving.triton_service import Reply, Request, StreamService
 from txl_export.streams import load
 
 _SECONDS_BETWEEN_CHECKS = 0.25  # asking whether a client has left is a call to another process
@@ -28,12 +27,8 @@ class TritonPythonModel:
         settings = {name: value["string_value"] for name, value in config["parameters"].items()}
         folder = Path(arguments["model_repository"]) / arguments["model_version"]
         engine = folder / "engine" if settings["backend"] == "tensorrt" else None
-        model = load(
-            folder / "bundle",
-            settings["backend"] or None,
-            threads=int(settings["threads"]) or None,
-            engine=engine,
-        )
+        backend, threads = settings["backend"] or None, int(settings["threads"]) or None
+        model = load(folder / "bundle", backend, threads=threads, engine=engine)
         # A damaged file should stop the load, not fail a request later.
         model.bundle.verify()
         idle_seconds, max_streams = float(settings["idle_seconds"]), int(settings["max_streams"])
@@ -46,9 +41,20 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             client = _Client(request.get_response_sender())
-            self._service.submit(
-                Call(_parse(request), client.send, client.has_left, self._streamed)
+            # The arrays are views of memory that the server takes back when `execute` returns.
+            given = {tensor.name(): tensor.as_numpy()[0].copy() for tensor in request.inputs()}
+            parsed = Request(
+                request.correlation_id(),
+                client.send,
+                bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
+                bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
+                given["text"].item(),
+                given["ids"],
+                given["options"].item(),
+                client.has_left,
+                self._streamed,
             )
+            self._service.submit(parsed)
 
     def finalize(self) -> None:
         self._closing.set()
@@ -79,31 +85,19 @@ class _Client:
             logging.getLogger(__name__).exception("a reply could not be sent")
 
 
-def _parse(request: Any) -> Request:
-    # The arrays are views of memory that the server takes back when `execute` returns.
-    given = {tensor.name(): tensor.as_numpy()[0].copy() for tensor in request.inputs()}
-    return Request(
-        request.correlation_id(),
-        start=bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START),
-        end=bool(request.flags() & server.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END),
-        text=given["text"].item(),
-        ids=given["ids"],
-        options=given["options"].item(),
-    )
-
-
 def _response(reply: Reply | Exception) -> Any:
     if isinstance(reply, Exception):
         code = server.TritonError.INTERNAL
-        if isinstance(reply, InputError):
-            code = server.TritonError.INVALID_ARG
-        elif isinstance(reply, UnavailableError):
+        if isinstance(reply, UnavailableError) or getattr(reply, "status", 0) == 429:
             code = server.TritonError.UNAVAILABLE
+        elif isinstance(reply, InputError):
+            code = server.TritonError.INVALID_ARG
         return server.InferenceResponse(error=server.TritonError(str(reply) or repr(reply), code))
     return server.InferenceResponse(
         [
             server.Tensor("nll", reply.nll[None]),
             server.Tensor("generated_ids", np.array([reply.ids], np.int64)),
             server.Tensor("generated_text", np.array([[reply.text.encode()]], object)),
+            server.Tensor("unknown_words", np.array([[reply.unknown]], np.int64)),
         ]
     )

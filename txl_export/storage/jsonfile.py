@@ -1,12 +1,25 @@
-"""JSON as people and editors save it, within the size and nesting limits."""
+"""JSON as people and editors save it, within the limit on its size."""
 
 import json
+import re
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from txl_export import limits
 from txl_export.errors import InputError
+
+Record = TypeVar("Record")
+
+_IN_WORDS = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "str": "a string",
+    "list": "a list",
+    "dict": "an object",
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -32,24 +45,35 @@ def read_json(path: Path) -> dict[str, Any]:
 def parse_json(
     data: bytes | bytearray | str, name: str, remedy: str = "mend or restore it"
 ) -> dict[str, Any]:
-    too_deep = (
-        f"{name} nests deeper than {limits.MAX_JSON_DEPTH} levels; check that it is the right file"
-    )
     try:
         value = json.loads(data)
     except RecursionError:
-        raise InputError(too_deep) from None
+        raise InputError(f"{name} nests too deeply; check that it is the right file") from None
     except ValueError as error:
         raise InputError(f"{name} is not valid JSON ({error}); {remedy}") from error
     if not isinstance(value, dict):
         raise InputError(f"{name} is not a JSON object; {remedy}")
-    level: list[Any] = [value]
-    for _ in range(limits.MAX_JSON_DEPTH):
-        children = (c for v in level for c in (v.values() if isinstance(v, dict) else v))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
-            return value
-    raise InputError(too_deep)
+    return value
+
+
+def from_json(kind: type[Record], values: Mapping[str, Any]) -> Record:
+    """Fills a dataclass from a JSON object, refusing unknown keys. Null means the default.
+
+    It checks each value's outermost type, from annotations that are kept as strings. The Triton
+    server's Python has no library for this.
+    """
+    types = {field.name: re.sub(r"\[.*\]", "", str(field.type)) for field in fields(kind)}  # type: ignore[arg-type]
+    for key, value in values.items():
+        if key not in types:
+            raise InputError(f"there is no key {key!r:.40}; use {', '.join(types)}")
+        allowed = [name for name in types[key].split(" | ") if name in _IN_WORDS]
+        given = type(value).__name__
+        if given == "int" and "float" in allowed and abs(value) < 1e300:
+            continue
+        if allowed and value is not None and given not in allowed:
+            wanted = " or ".join(_IN_WORDS[name] for name in allowed)
+            raise InputError(f"{key} is {value!r:.40}; give {wanted}")
+    return kind(**{key: value for key, value in values.items() if value is not None})
 
 
 def check_format(document: Mapping[str, Any], format_name: str, newest: int, name: str) -> None:

@@ -3,147 +3,213 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from txl_export import limits
 from txl_export.backends import Backend
 from txl_export.bundle import Bundle, Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
-from txl_export.streams.controls import Controls
-from txl_export.streams.corpus import Corpus, Document, open_corpus
+from txl_export.streams import scoring
 from txl_export.streams.cursor import NO_PROMPT, Cursor
-from txl_export.streams.generation import Completion, Generation
-from txl_export.streams.job import Job
+from txl_export.streams.generation import Completion, Generation, Stops, stop_strings
+from txl_export.streams.inputs import Encoded, Piece, check_many, encode, naming
 from txl_export.streams.registry import open_backend
-from txl_export.streams.runner import Piece, Runner, as_text, check_many
-from txl_export.streams.sampling import Sampler
-from txl_export.streams.scheduler import Scheduler
-from txl_export.streams.scoring import Score, score_corpus
-from txl_export.streams.snapshot import Snapshot
-from txl_export.streams.stepping import Want
+from txl_export.streams.sampling import Controls, Sampler
+from txl_export.streams.scheduler import Job, Scheduler
+from txl_export.streams.scoring import DOCUMENTS_AT_ONCE, Score
+from txl_export.streams.snapshot import RECENT, Snapshot
 from txl_export.streams.stream import Stream, step_streams
-from txl_export.streams.writer import Stops, stop_strings
-
-DOCUMENTS_AT_ONCE = 8
+from txl_export.text import Tokenizer
 
 
 class Model:
-    """It holds no stream's state, so threads may share it. Long pieces are cut at `segment_len`."""
+    """Runs a bundle on a backend, `segment_len` tokens at a time. Threads may share it."""
 
     def __init__(self, bundle: Bundle, backend: Backend, segment_len: int | None = None) -> None:
         self.bundle, self.backend = bundle, backend
         self.segment_len = bundle.contract.check_segment_len(segment_len)
-        self.runner = Runner(bundle, backend, self.segment_len)
+        _ = bundle.tokenizer  # now, since the bundle's folder may be replaced later
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Gives the bundle's tokenizer, or raises if it has none."""
+        return self.bundle.require_tokenizer()
+
+    @property
+    def model_id(self) -> str:
+        """Digests all that decides what a memory means. Saved states hold it."""
+        return self.backend.contract.state_id(self.bundle.manifest.source.fingerprint)
 
     def stream(self, *, memory: Memory | None = None, raw: bool | None = None) -> Stream:
-        """A fresh stream, or one that starts with a copy of `memory`.
+        """Returns a fresh stream, or one that starts with a copy of `memory`.
 
-        `raw` says whether its text still needs splitting into words.
+        With `raw=False`, it reads and writes only text that is already split into tokens.
         """
-        return Stream(Cursor(self.runner, self.backend.pool.take(memory), raw))
+        return Stream(Cursor(self, self.backend.pool.take(memory), raw))
 
     def restore(self, path: str | os.PathLike[str]) -> Stream:
-        snapshot = Snapshot.load(Path(path), self.backend.contract, self.runner.model_id)
-        return Stream(Cursor.restore(self.runner, snapshot))
+        """Returns the stream that `Stream.save` wrote."""
+        saved = Snapshot.load(Path(path), self.backend, self.model_id)
+        slot, recent = self.backend.pool.take(saved.memory), deque(saved.recent, RECENT)
+        return Stream(Cursor(self, slot, saved.raw, saved.upcoming, saved.held, recent))
+
+    def encode(
+        self,
+        piece: Piece,
+        raw: bool | None = None,
+        *,
+        end_line: bool = False,
+        most: int | None = None,
+    ) -> Encoded:
+        """Returns a piece's checked `inputs`, and its counts of `unknown` words and `characters`.
+
+        With `end_line`, a text is a whole document. It stops soon after `most` tokens.
+        """
+        return encode(self.bundle, piece, raw, end_line=end_line, most=most)
 
     def step(
-        self, streams: Sequence[Stream], pieces: Sequence[Piece], want: Want = "nothing",
-        *, flush: bool | Sequence[bool] = False, token_types: Sequence[ArrayLike] | None = None,
-    ) -> list[Floats]:  # fmt: skip
-        """Give each stream its piece, as one batch; get each piece's losses or hidden states.
+        self,
+        streams: Sequence[Stream],
+        pieces: Sequence[Piece],
+        want: Literal["nothing", "nll", "hidden"] = "nothing",
+        *,
+        flush: bool | Sequence[bool] = True,
+        token_types: Sequence[ArrayLike] | None = None,
+    ) -> list[Floats]:
+        """Gives each stream its piece, as one batch, and returns their losses or hidden states.
 
-        The streams may be of any ages, and may differ from call to call. Without `flush`, each
-        text's last word is held back.
+        The streams may be of any ages, and may differ from call to call.
         """
         check_many(streams, "streams")
         check_many(pieces, "pieces")
-        flushes = list(flush) if isinstance(flush, Iterable) else [bool(flush)] * len(streams)
-        types = None if token_types is None else list(token_types)
-        counts = {
-            len(set(streams)),
-            len(pieces),
-            len(flushes),
-            len(pieces if types is None else types),
-        }
-        if counts != {len(streams)}:
+        limits.check_choice("want", want, ("nothing", "nll", "hidden"))
+        count = len(streams)
+        flushes = list(flush) if isinstance(flush, Iterable) else [flush] * count
+        types = [None] * count if token_types is None else list(token_types)
+        if set(map(len, (set(streams), pieces, flushes, types))) != {count}:
             raise InputError(
-                "streams and pieces don't pair up; give each stream once, with one piece and its options"
+                "streams and pieces don't pair up; give each stream once, with one piece"
             )
-        return step_streams(self.runner, streams, pieces, want, flushes, types)
+        if not count:
+            return []
+        self.backend.contract.check_batch(count)
+        return step_streams(self, streams, pieces, want, flushes, types)
 
     def generate(
-        self, prompt: Piece, max_tokens: int, sampler: Sampler | None = None, stop: Stops = (),
-        *, controls: Controls | None = None,
-    ) -> Iterator[str]:  # fmt: skip
+        self,
+        prompt: Piece,
+        max_tokens: int,
+        sampler: Sampler | None = None,
+        stop: Stops = (),
+        *,
+        controls: Controls | None = None,
+    ) -> Iterator[str]:
+        """Yields the text that follows a prompt, as it comes."""
         stream = self.stream()
         stream.feed(prompt)
         return stream.generate(max_tokens, sampler, stop, controls=controls)
 
     def complete(
-        self, prompts: Iterable[Piece], max_tokens: int, sampler: Sampler | None = None,
-        stop: Stops = (), *, controls: Controls | None = None, batch: int = DOCUMENTS_AT_ONCE,
+        self,
+        prompts: Iterable[Piece],
+        max_tokens: int,
+        sampler: Sampler | None = None,
+        stop: Stops = (),
+        *,
+        controls: Controls | None = None,
+        batch: int = DOCUMENTS_AT_ONCE,
         raw: bool | None = None,
-    ) -> list[Completion]:  # fmt: skip
-        """Continue whole prompts, `batch` at a time. Each starts the sampler's seed afresh."""
+    ) -> list[Completion]:
+        """Continues many prompts, `batch` at a time. Each gets what it would get alone."""
         check_many(prompts, "prompts")
-        runner, stops = self.runner, stop_strings(stop)
-        jobs: list[Job] = []
-        runner.check_language_model()
-        for prompt in prompts:
-            encoded = runner.encode(prompt, raw)
-            if not len(encoded.inputs):
-                raise InputError(f"prompt {len(jobs)} is empty: {NO_PROMPT}")
-            own = sampler and sampler._restarted()
-            generation = Generation(
-                runner, int(encoded.inputs[-1]), max_tokens, own, stops, controls
+        self.check_language_model()
+        stops, start, jobs = stop_strings(stop), partial(self.cursor, raw), []
+        for index, piece in enumerate(prompts):
+            with naming(f"prompt {index}"):
+                prompt = self.or_start(self.encode(piece, raw))
+            own = Generation(
+                self.bundle, max_tokens, sampler and sampler.restarted(), stops, controls
             )
-            jobs.append(Job(partial(Cursor.fresh, runner, raw), encoded, generation))
-        return Scheduler(runner, batch).run(jobs)
+            jobs.append(Job(start, prompt, own.start(prompt.inputs[-RECENT:], raw)))
+        return Scheduler(self, batch).run(jobs)
 
     def score(self, document: Piece, *, streams: int = 1, raw: bool | None = None) -> Score:
-        """A whole text or its ids. With `streams`, it is cut into that many equal runs."""
-        with open_corpus(self.bundle) as corpus:
-            runs = _add(corpus, "the document", document, raw).split(streams)
-            scores = self._score(corpus, runs, streams)
-        losses = np.stack([score.per_token for score in scores if score.per_token is not None])
+        """Scores one text, or its ids. With `streams`, it is cut into that many equal runs."""
+        encoded = self.encode(document, raw, end_line=True)
+        scoring.check_runs("the document", encoded, streams)
+        scores = self._score(list(scoring.equal_runs(encoded, streams)), streams)
+        losses = np.stack([np.asarray(score.per_token) for score in scores])
         return replace(Score.total(scores), per_token=losses if streams > 1 else losses[0])
 
     def score_documents(
         self, documents: Iterable[Piece], *, batch: int = DOCUMENTS_AT_ONCE, raw: bool | None = None
     ) -> list[Score]:
+        """Scores each document from a fresh memory, `batch` at a time."""
         check_many(documents, "documents")
-        with open_corpus(self.bundle) as corpus:
-            added = [
-                _add(corpus, f"document {i}", document, raw) for i, document in enumerate(documents)
-            ]
-            return self._score(corpus, added, batch)
+        encoded = []
+        for index, document in enumerate(documents):
+            with naming(f"document {index}"):
+                encoded.append(self.encode(document, raw, end_line=True))
+        return self._score(encoded, batch)
 
-    def __copy__(self) -> Model:
+    def cursor(self, raw: bool | None = None) -> Cursor:
+        """Returns the inside of a fresh stream, for the scheduler."""
+        return Cursor(self, self.backend.pool.take(), raw)
+
+    def or_start(self, prompt: Encoded) -> Encoded:
+        """Returns a first prompt or, if it is empty, the token that any text may follow."""
+        if len(prompt.inputs):
+            return prompt
+        self.check_predicts()
+        if self.bundle.tokenizer is None or self.tokenizer.start is None:
+            raise InputError(NO_PROMPT)
+        return prompt._replace(inputs=np.array([self.tokenizer.start], np.int64))
+
+    def check_predicts(self) -> None:
+        """Raises unless the model gives probabilities for its next token."""
+        contract = self.backend.contract
+        if contract.output == "log_probs":
+            return
+        if self.bundle.manifest.source.family == "xlnet":
+            raise InputError(
+                "XLNet generates with two-stream attention, which is not supported; "
+                "use txl-export run for its labels or embeddings"
+            )
+        again = ", or export it without --output-kind hidden" * contract.config.predicts_tokens
+        raise InputError(f"this bundle gives hidden states only; use txl-export run{again}")
+
+    def check_language_model(self) -> None:
+        """Raises unless the model both reads and predicts tokens."""
+        self.check_predicts()
+        if self.backend.contract.input != "tokens":
+            raise InputError(
+                "embeddings name no token; use next_log_probs, or export without --input-kind"
+            )
+
+    def __deepcopy__(self, memo: Any = None) -> Model:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Model:
-        return self
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> NoReturn:
-        raise InputError(
-            "a loaded model can't be pickled; send the bundle's path, and load it in each process"
-        )
+        raise InputError("a model can't be pickled; send its path, and load it in each process")
 
-    def _score(self, corpus: Corpus, documents: list[Document], batch: int) -> list[Score]:
-        losses = np.empty(sum(document.length for document in documents), np.float32)
+    def _score(self, documents: list[Encoded], batch: int) -> list[Score]:
+        losses = np.empty(sum(len(document.inputs) for document in documents), np.float32)
 
         def keep(offset: int, values: Floats) -> None:
             losses[offset : offset + len(values)] = values
 
-        results = score_corpus(self.runner, corpus, documents, batch=batch, sink=keep)
-        scores = [score for _, score in results]
+        scores = list(scoring.score_documents(self.cursor(), documents, batch, keep))
         parts = np.split(losses, np.cumsum([score.tokens for score in scores], dtype=int))
         return [replace(score, per_token=part) for score, part in zip(scores, parts, strict=False)]
 
@@ -158,7 +224,7 @@ def load(
     segment_len: int | None = None,
     memory_precision: str | None = None,
 ) -> Model:
-    """Open a bundle on a backend. With no name, `Model.backend.name` says which was chosen."""
+    """Opens a bundle on a backend. With no name, `Model.backend.name` says which was chosen."""
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     bundle.contract.check_segment_len(segment_len)
     opened = open_backend(
@@ -170,9 +236,3 @@ def load(
         memory_precision=memory_precision,
     )
     return Model(bundle, opened, segment_len)
-
-
-def _add(corpus: Corpus, name: str, document: Piece, raw: bool | None) -> Document:
-    if (text := as_text(document)) is not None:
-        return corpus.add_text(name, [text], raw)
-    return corpus.add_ids(name, [document])

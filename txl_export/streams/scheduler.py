@@ -2,38 +2,105 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import filterfalse
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from txl_export import limits
 from txl_export.backends import Distribution
-from txl_export.streams.cursor import Cursor
-from txl_export.streams.generation import Completion, top_of
-from txl_export.streams.job import Job
-from txl_export.streams.runner import Runner
-from txl_export.streams.stepping import check_finite, first_loss, read_segment, read_tokens
+from txl_export.backends.head import prepare_batch, sample_batch
+from txl_export.bundle.memory import Floats
+from txl_export.errors import CheckError
+from txl_export.streams.cursor import Cursor, read_tokens
+from txl_export.streams.generation import Completion, Generation, Token, Top, top_of
+from txl_export.streams.inputs import Encoded
+from txl_export.streams.segments import Row, Want, check_finite, read_segment
+
+if TYPE_CHECKING:
+    from txl_export.streams.model import Model
+
+Outcome = Literal["done", "failed", "abandoned"]
 
 _QUICK_SECONDS, _REST_SECONDS = 1e-3, 1e-6
 
 
-class Scheduler:
-    """Any thread may submit. One thread calls `step`.
+class Job(Row):
+    """Reads a prompt, and then generates. Its functions are called on the scheduler's thread."""
 
-    A step reads a little of the prompts, taking them in turn, and then gives every generating job
+    cursor: Cursor  # from when it starts, so that a waiting job holds no memory
+    want: Want = "nothing"  # of the prompt; "log_probs" adds each position's likeliest tokens
+    resumes = False  # whether the cursor is wanted afterwards, and so must read the last token
+    on_token: Callable[[Job], None] | None = None
+    on_end: Callable[[Job], None] | None = None
+    abandoned: Callable[[], bool] | None = None
+    outcome: Outcome | None = None
+    error: Exception | None = None
+    steered: Distribution  # what its next token is sampled from
+
+    def __init__(
+        self, start: Callable[[], Cursor], prompt: Encoded, generation: Generation
+    ) -> None:
+        super().__init__(prompt.inputs, prompt.inputs[1:], keep=True)
+        self.start, self.prompt, self.generation = start, prompt, generation
+        self.tops: list[Top] = []
+        self.tokens: list[Token] = []
+
+    @property
+    def completion(self) -> Completion:
+        return Completion(self.tokens, len(self.inputs), self.prompt.unknown)
+
+    def nll(self) -> Floats:
+        return np.concatenate([np.empty(0, np.float32), *self.parts])
+
+    def add(self, values: Floats) -> None:
+        if self.want == "log_probs":
+            targets = self.inputs[self.read + 1 : self.read + 1 + len(values)]
+            if np.isfinite(values).all():  # otherwise the losses will fail this job, and no other
+                self.add_tops(map(Distribution, values[: len(targets)]))
+            values = -values[np.arange(len(targets)), targets]
+        super().add(values)
+
+    def add_tops(self, distributions: Iterable[Distribution]) -> None:
+        k = self.generation.steering.controls.log_probs or 0
+        self.tops += [top_of(distribution, k) for distribution in distributions]
+
+    def end(self, outcome: Outcome, error: Exception | None = None) -> None:
+        if self.outcome:
+            return
+        self.slot = None
+        if outcome != "done" or not self.resumes:
+            vars(self).pop("cursor", None)  # which frees its memory now
+        if error:
+            traceback.clear_frames(error.__traceback__)  # they would keep it too
+        self.error, self.outcome = error, outcome
+        on_end, self.on_end, self.on_token = self.on_end, None, None
+        try:
+            if on_end:
+                on_end(self)
+        except Exception:
+            logging.getLogger(__name__).exception("a reply could not be sent")
+
+
+class Scheduler:
+    """Any thread may submit jobs, and one thread calls `step`.
+
+    A step reads a little of the prompts, one after another, and then gives every generating job
     one token. Prompts are cut where a stream would cut them, so neighbours change no result.
     """
 
-    def __init__(self, runner: Runner, max_batch: int, max_running: int | None = None) -> None:
+    def __init__(self, model: Model, max_batch: int, max_running: int | None = None) -> None:
         self._max_batch = limits.check_range("the batch size", max_batch, 1, limits.MAX_BATCH)
-        self._max_running, self._segment_len = max_running or max_batch, runner.segment_len
+        self._max_running, self._model = max_running or max_batch, model
         # A CPU is kept busy by one segment, so reading more at once would only delay the others.
-        self._reading_budget = runner.segment_len * (max_batch if runner.backend.on_gpu else 1)
-        self._submitted: deque[Job] = deque()
+        self._reading_budget = model.segment_len * (max_batch if model.backend.on_gpu else 1)
         self._waiting: deque[Job] = deque()
         self._reading: deque[Job] = deque()
         self._just_read: list[Job] = []
@@ -43,15 +110,15 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._submitted) + len(self._waiting)
+        return len(self._waiting)
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        self._submitted.extend(jobs)
+        self._waiting.extend(jobs)
         self._woken.set()
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
-        """Step on a thread of its own. Jobs that are unfinished at the end are never answered."""
+        """Steps on a thread of its own. Jobs that are unfinished at the end are never answered."""
         closing = threading.Event()
 
         def work() -> None:
@@ -77,7 +144,7 @@ class Scheduler:
             thread.join()
 
     def run(self, jobs: Sequence[Job]) -> list[Completion]:
-        """Finish these jobs on the caller's thread, or raise the first one's error."""
+        """Finishes these jobs on the caller's thread, or raises the first error."""
         ended: list[Job] = []
         for job in jobs:
             job.on_end = ended.append
@@ -85,138 +152,129 @@ class Scheduler:
         while self.waiting or self.running:
             self.step()
             while ended:
-                if error := ended.pop(0).error:
+                if error := ended.pop().error:
                     raise error
-        return [Completion(job.tokens) for job in jobs]
+        return [job.completion for job in jobs]
 
     def step(self) -> None:
-        while self._submitted:
-            self._waiting.append(self._submitted.popleft())
-        self._waiting = deque(filter(self._wanted, self._waiting))
-        self._reading = deque(filter(self._wanted, self._reading))
-        self._generating = list(filter(self._wanted, self._generating))
-        just_read, self._just_read = list(filter(self._wanted, self._just_read)), []
+        if self._waiting and self._waiting[0].abandoned:  # `run` may queue thousands, which stay
+            for job in filterfalse(_is_wanted, list(self._waiting)):
+                self._waiting.remove(job)
+        self._reading = deque(filter(_is_wanted, self._reading))
+        self._generating = list(filter(_is_wanted, self._generating))
+        just_read, self._just_read = list(filter(_is_wanted, self._just_read)), []
         self.running = len(self._reading) + len(just_read) + len(self._generating)
         while self._waiting and self.running < self._max_running:
             self.running += 1
-            self._alone(self._admit, self._waiting.popleft())
-        self._reading += just_read  # behind the newcomers
+            job = self._waiting.popleft()
+            _guard([job], self._admit, job)
+        self._reading += self._just_read + just_read  # newcomers first
+        self._just_read = []
         if self._reading:
-            self._together(self._read, self._next_readers())
+            readers = self._next_readers()
+            _guard(readers, self._read, readers)
         jobs, self._generating = self._generating, []
-        for job in jobs:
-            self._alone(self._choose, job)
+        _guard(jobs, self._choose, jobs)
         for job in jobs:  # last, so that whoever is woken works during the model's step
-            self._alone(self._announce, job)
+            if job.on_token and not job.tokens[-1].finish_reason:
+                _guard([job], job.on_token, job)
         jobs = [job for job in jobs if not job.outcome]
         for at in range(0, len(jobs), self._max_batch):
-            self._together(self._advance, jobs[at : at + self._max_batch])
+            batch = jobs[at : at + self._max_batch]
+            _guard(batch, self._advance, batch)
         self.running = len(self._reading) + len(self._just_read) + len(self._generating)
 
-    def _wanted(self, job: Job) -> bool:
-        try:
-            if not job.outcome and job.abandoned():
-                job.end("abandoned")
-        except Exception as error:
-            job.end("failed", error)
-        return not job.outcome
-
     def _admit(self, job: Job) -> None:
-        cursor = job.cursor = job.open()
-        ids = job.prompt.inputs
-        if job.scoring != "nothing":
-            job.losses.append(check_finite(first_loss(cursor, ids)))
-        if job.scoring == "top" and len(job.losses[0]):
-            job.tops.append(top_of(cursor.distribution(), job.top_k))
-        if len(ids):
-            self._reading.append(job)
-        else:
-            self._after_prompt(job)
+        cursor = job.cursor = job.start()
+        job.slot = cursor.slot
+        if job.want != "nothing":
+            job.parts.append(cursor.first_loss(job.inputs))
+        if job.want == "log_probs" and len(job.parts[0]):
+            job.add_tops([cursor.distribution()])
+        self._after_reading(job)
 
     def _next_readers(self) -> list[Job]:
-        """The jobs at the front of the line that want the same, while their padded rows fit."""
+        """Takes the jobs at the front of the line that want the same, while their rows fit."""
         jobs: list[Job] = []
         width = 0
         while self._reading and len(jobs) < self._max_batch:
             job = self._reading[0]
-            width = max(width, min(len(job.prompt.inputs) - job.read, self._segment_len))
+            width = max(width, min(job.left, self._model.segment_len))
             too_many = (len(jobs) + 1) * width > self._reading_budget
-            if jobs and (too_many or job.scoring != jobs[0].scoring):
+            if jobs and (too_many or job.want != jobs[0].want):
                 break
             jobs.append(self._reading.popleft())
         return jobs
 
     def _read(self, jobs: Sequence[Job]) -> None:
-        rests = [job.prompt.inputs[job.read :] for job in jobs]
-        prediction, losses = read_segment(_cursors(jobs), rests, jobs[0].scoring == "losses")
+        before = sum(job.read for job in jobs)
+        read_segment(self._model.backend.pool, jobs, self._model.segment_len, jobs[0].want)
         self.steps += 1
-        rows = {job: row for row, job in enumerate(jobs)}
-        dense = {
-            job: prediction.log_probs(row, slice(min(len(rests[row]) - 1, self._segment_len)))
-            for job, row in rows.items()
-            if job.scoring == "top" and len(rests[row]) > 1
-        }
-
-        def record(job: Job) -> None:
-            rest, own = rests[rows[job]], losses[rows[job]]
-            if (log_probs := dense.get(job)) is not None:
-                own = -log_probs[np.arange(len(log_probs)), rest[1 : len(log_probs) + 1]]
-                job.tops += [top_of(Distribution(row), job.top_k) for row in log_probs]
-            job.losses.append(check_finite(own))
-            count = min(len(rest), self._segment_len)
-            job.read += count
-            self.tokens_read += count
-            if count < len(rest):
-                self._just_read.append(job)
-            else:
-                self._after_prompt(job)
-
+        self.tokens_read += sum(job.read for job in jobs) - before
         for job in jobs:
-            self._alone(record, job)
+            _guard([job], self._after_reading, job)
 
-    def _after_prompt(self, job: Job) -> None:
-        assert job.cursor
-        job.cursor.settle(job.prompt)
-        if job.generation and job.generation.left:
+    def _after_reading(self, job: Job) -> None:
+        if job.left:
+            self._just_read.append(job)
+            return
+        check_finite(job.nll())
+        job.cursor.reading = job, job.prompt
+        job.cursor.settle()
+        self._carry_on(job)
+
+    def _carry_on(self, job: Job) -> None:
+        if job.generation.left:
             self._generating.append(job)
         else:
             job.end("done")
 
-    def _choose(self, job: Job) -> None:
-        assert job.generation
-        assert job.cursor
-        job.tokens.append(job.generation.choose(job.cursor))
-        self.tokens_generated += 1
-        if not job.generation.left and not job.keep:
-            job.end("done")
+    def _choose(self, jobs: Sequence[Job]) -> None:
+        """Samples for all the jobs in one call, so that a GPU is waited for once."""
 
-    def _announce(self, job: Job) -> None:
-        if job.on_token and not job.tokens[-1].finish_reason:
-            job.on_token(job)
+        def steer(job: Job) -> None:
+            job.steered = job.generation.steered(job.cursor)
+
+        def take(job: Job) -> None:
+            generation = job.generation
+            token = tokens[job] if tokens else generation.sampler.sample(job.steered)
+            job.tokens.append(generation.choose(job.cursor, job.steered, token))
+            self.tokens_generated += 1
+            if not generation.left and not job.resumes:
+                job.end("done")
+
+        prepare_batch([job.cursor.distribution() for job in jobs if job.generation.on_host])
+        for job in jobs:
+            _guard([job], steer, job)
+        jobs, tokens = [job for job in jobs if not job.outcome], {}
+        samplers = [job.generation.sampler for job in jobs]
+        with suppress(CheckError):  # then each samples alone, and only the spoilt one fails
+            rules, uniforms = [s.rule for s in samplers], [s.uniforms for s in samplers]
+            found = sample_batch([job.steered for job in jobs], rules, uniforms)
+            tokens = dict(zip(jobs, found, strict=True))
+        for job in jobs:
+            _guard([job], take, job)
 
     def _advance(self, jobs: Sequence[Job]) -> None:
-        read_tokens(_cursors(jobs), [job.tokens[-1].id for job in jobs])
+        read_tokens([job.cursor for job in jobs], [job.tokens[-1].id for job in jobs])
         self.steps += 1
         for job in jobs:
-            if job.tokens[-1].finish_reason:
-                job.end("done")
-            else:
-                self._generating.append(job)
+            self._carry_on(job)
 
-    def _alone(self, work: Callable[[Job], None], job: Job) -> None:
-        try:
-            work(job)
-        except Exception as error:
+
+def _is_wanted(job: Job) -> bool:
+    try:
+        if not job.outcome and job.abandoned and job.abandoned():
+            job.end("abandoned")
+    except Exception as error:
+        job.end("failed", error)
+    return not job.outcome
+
+
+def _guard(jobs: Sequence[Job], work: Callable[[Any], None], argument: object) -> None:
+    """An error fails these jobs and no others. Only the backend itself can fail a batch."""
+    try:
+        work(argument)
+    except Exception as error:
+        for job in jobs:
             job.end("failed", error)
-
-    def _together(self, work: Callable[[Sequence[Job]], None], jobs: Sequence[Job]) -> None:
-        """Inputs are checked beforehand, so only the backend itself can fail a whole step."""
-        try:
-            work(jobs)
-        except Exception as error:
-            for job in jobs:
-                job.end("failed", error)
-
-
-def _cursors(jobs: Sequence[Job]) -> list[Cursor]:
-    return [job.cursor for job in jobs if job.cursor]

@@ -1,23 +1,25 @@
-"""Scores documents in a batch whose rows are refilled as documents end."""
+"""Scores documents, and ranks candidates for what follows one context."""
 
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from txl_export.backends.pool import Slot
+from txl_export import limits
 from txl_export.bundle.memory import Floats
-from txl_export.streams.corpus import Corpus, Document
-from txl_export.streams.cursor import Cursor
-from txl_export.streams.runner import Runner
-from txl_export.streams.stepping import check_finite, first_loss, pad
+from txl_export.errors import InputError
+from txl_export.streams.cursor import Cursor, read_pieces
+from txl_export.streams.inputs import Encoded, Piece, as_text, check_many, encode
+from txl_export.streams.sampling import check_number
+from txl_export.streams.segments import Row, check_finite, pad, read_rows
 
-_MOST_BEGUN = 16_384  # results that may wait behind one long document
+DOCUMENTS_AT_ONCE = 8
+
+_TOKENS_AT_ONCE = 512  # of candidates: enough to read the weights rarely
 
 # Gets losses, and their place among all documents' losses laid end to end.
 Sink = Callable[[int, Floats], None]
@@ -25,7 +27,7 @@ Sink = Callable[[int, Floats], None]
 
 @dataclass(frozen=True)
 class Score:
-    """Means are None where no token was scored."""
+    """Says how likely a text is. Its means are None where no token was scored."""
 
     tokens: int  # a document's first counts only after a context
     total_nll: float
@@ -35,101 +37,189 @@ class Score:
 
     @property
     def nll(self) -> float | None:
+        """Gives the mean loss of a token, in nats."""
         return self.total_nll / self.tokens if self.tokens else None
 
     @property
     def perplexity(self) -> float | None:
+        """Raises e to the mean loss."""
         if self.nll is None:
             return None
         return math.exp(self.nll) if self.nll < 700 else math.inf
 
     @property
     def bits_per_token(self) -> float | None:
+        """Gives the mean loss of a token, in bits."""
         return None if self.nll is None else self.nll / math.log(2)
 
     @property
     def bits_per_character(self) -> float | None:
+        """Gives the total loss in bits, over the characters of the text."""
         return self.total_nll / math.log(2) / self.characters if self.characters else None
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the figures that `score --json` prints."""
         means = ("nll", "perplexity", "bits_per_token", "bits_per_character")
         return {name: getattr(self, name) for name in ("tokens", "total_nll", *means, "unknown")}
 
     @classmethod
     def total(cls, scores: Sequence[Score]) -> Score:
+        """Adds up several scores."""
         counts = [score.characters for score in scores if score.characters is not None]
+        tokens, nll = sum(s.tokens for s in scores), math.fsum(s.total_nll for s in scores)
         characters = sum(counts) if len(counts) == len(scores) else None
-        nll = math.fsum(score.total_nll for score in scores)
-        return cls(
-            sum(score.tokens for score in scores),
-            nll,
-            characters,
-            sum(score.unknown for score in scores),
-        )
+        return cls(tokens, nll, characters, sum(score.unknown for score in scores))
 
 
-def score_of(document: Document, tokens: int, total_nll: float) -> Score:
-    share = document.characters and document.characters * tokens / max(document.length, 1)
-    return Score(tokens, total_nll, share, document.unknown)
+@dataclass(frozen=True)
+class Ranking:
+    """Says which candidate is best: the one with the highest of the combined `scores`."""
+
+    best: int
+    text: str | None  # the winner, unless it was given as ids
+    scores: list[float]  # -inf for an empty candidate
+    candidates: list[Score]  # the language model's part
+    unknown: int = 0  # words of the context that the vocabulary lacks
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns what `score --json` prints for a line of candidates."""
+        pairs = zip(self.candidates, self.scores, strict=True)
+        each = [own.to_dict() | {"score": s if own.tokens else None} for own, s in pairs]
+        return {"best": self.best, "text": self.text, "unknown": self.unknown, "candidates": each}
 
 
 @dataclass(eq=False)
-class _Row:
-    document: Document
-    count: int  # of its losses
-    offset: int  # of its next loss, among all documents'
-    read: int = 0
+class _Document(Row):
+    encoded: Any = None
+    sink: Any = None
+    offset: int = 0  # of its next loss
+    scored: int = 0
     total: float = 0.0
-    slot: Slot | None = None
 
-    def add(self, losses: Floats, sink: Sink) -> None:
-        self.total += float(check_finite(losses).sum(dtype=np.float64))
-        sink(self.offset, losses)
-        self.offset += len(losses)
-
-
-def score_corpus(
-    runner: Runner, corpus: Corpus, documents: Iterable[Document], *, batch: int, sink: Sink,
-    context: Cursor | None = None,
-) -> Iterator[tuple[Document, Score]]:  # fmt: skip
-    """Results in order, as they come. A document is cut at multiples of the segment length.
-
-    Each starts from a fresh memory or from the context's, which lets its first token be scored.
-    """
-    contract, pool = runner.backend.contract, runner.backend.pool
-    runner.check_language_model()
-    contract.check_batch(batch)
-    waiting, offset = iter(documents), 0
-    begun: deque[_Row] = deque()
-    active: list[_Row] = []
-    while True:
-        while len(active) < batch and len(begun) < _MOST_BEGUN and (new := next(waiting, None)):
-            first = first_loss(context, corpus.read(new, 0, 1)) if context else np.empty(0, "f4")
-            row = _Row(new, max(new.length - 1, 0) + len(first), offset)
-            row.add(first, sink)
-            offset += row.count
-            begun.append(row)
-            if new.length > 1:
-                row.slot = pool.fork(context.slot) if context else pool.take()
-                active.append(row)
-        if not begun:
-            return
-        if active:
-            _step(runner, corpus, active, sink)
-            active = [row for row in active if row.slot]
-        while begun and not begun[0].slot:
-            row = begun.popleft()
-            yield row.document, score_of(row.document, row.count, row.total)
+    def add(self, values: Floats) -> None:
+        self.total += float(check_finite(values).sum(dtype=np.float64))
+        self.sink(self.offset + self.scored, values)
+        self.scored += len(values)
 
 
-def _step(runner: Runner, corpus: Corpus, rows: Sequence[_Row], sink: Sink) -> None:
-    span = runner.segment_len + 1
-    ids, lengths = pad([corpus.read(row.document, row.read, row.read + span) for row in rows])
-    inputs, targets = np.ascontiguousarray(ids[:, :-1]), np.ascontiguousarray(ids[:, 1:])
-    slots = [row.slot for row in rows if row.slot]
-    losses = runner.backend.pool.step(slots, inputs, lengths - 1, targets).nll()
-    for row, length, own in zip(rows, (lengths - 1).tolist(), losses, strict=True):
-        row.add(own[:length], sink)
-        row.read += length
-        if row.read == row.document.length - 1:
-            row.slot = None
+def score_documents(
+    start: Cursor, documents: Iterable[Encoded], batch: int, sink: Sink
+) -> Iterator[Score]:
+    """Yields scores in order. Each document follows `start`, which lets its first token be scored."""
+    model, pool = start.model, start.slot.pool
+    model.check_language_model()
+
+    def rows() -> Iterator[_Document]:
+        offset = 0
+        for each in documents:
+            row = _Document(
+                each.inputs[:-1], each.inputs[1:], encoded=each, sink=sink, offset=offset
+            )
+            row.add(start.first_loss(each.inputs))
+            row.slot = pool.fork(start.slot) if start.slot.seen and row.left else None
+            offset += row.scored + row.left
+            yield row
+
+    batch = model.backend.contract.check_batch(batch)
+    for row in read_rows(pool, rows(), model.segment_len, "nll", batch):
+        yield _score(row.encoded, row.scored, row.total)
+
+
+def equal_runs(document: Encoded, count: int) -> Iterator[Encoded]:
+    """Cuts a text as the authors' evaluation does, dropping the remainder."""
+    total = len(document.inputs)
+    length = total // count
+    characters = document.characters and document.characters * length / total
+    for i in range(count):
+        inputs = document.inputs[i * length : (i + 1) * length]
+        yield Encoded(inputs, unknown=0 if i else document.unknown, characters=characters)
+
+
+def check_runs(name: str, document: Encoded, count: int, fewest: int = 2) -> None:
+    length = len(document.inputs)
+    if length < fewest * limits.check_range("the number of streams", count, 1, limits.MAX_BATCH):
+        remedy = (
+            f" in each of {count} streams; give fewer --streams" if count > 1 else "; give more"
+        )
+        has = f"{length} token{'s' * (length != 1)}"
+        raise InputError(f"{name} has {has}, and scoring needs {fewest}{remedy}")
+
+
+def score_candidates(cursor: Cursor, pieces: Sequence[Piece]) -> list[Score]:
+    """Scores each piece after the cursor, whose memory they all read and none copies."""
+    model, held = cursor.model, cursor.held
+    model.check_language_model()
+    candidates = [encode(model.bundle, piece, cursor.raw, held) for piece in pieces]
+    if not cursor.slot.seen:
+        cursor = replace(cursor, held=held._replace(text="")).released()
+    cursor.distribution()
+    contract, ids = model.backend.contract, [candidate.inputs for candidate in candidates]
+    losses = list(map(cursor.first_loss, ids))
+    # Without same_length, results depend on where a piece is cut, so cut where a fork would.
+    longest = contract.max_segment_len if contract.config.same_length else model.segment_len
+    # A last token is only a target. Rows of like lengths go together, so that little is padding.
+    waiting = sorted((i for i, own in enumerate(ids) if len(own) > 1), key=lambda i: len(ids[i]))
+    while waiting and len(ids[waiting[-1]]) - 1 > longest:
+        index = waiting.pop()
+        (losses[index],) = read_pieces([cursor.fork()], [candidates[index]], "nll")
+    while waiting:
+        count = max(1, _TOKENS_AT_ONCE // (len(ids[waiting[-1]]) - 1))
+        waiting, rows = waiting[:-count], waiting[-count:]
+        segment, lengths = pad([ids[i][:-1] for i in rows])
+        found = cursor.slot.pool.peek(
+            cursor.slot, segment, lengths, pad([ids[i][1:] for i in rows])[0]
+        )
+        for index, row, length in zip(rows, found, lengths, strict=True):
+            losses[index] = np.concatenate([losses[index], row[:length]])
+    scores = []
+    for piece, candidate, own in zip(pieces, candidates, losses, strict=True):
+        if as_text(piece) is not None:
+            # <unk> stands for every rare word. By Zipf's law, about as many lie outside a
+            # vocabulary as inside it, and this candidate names just one of them.
+            own[candidate.inputs == model.tokenizer.unknown] += math.log(contract.config.vocab_size)
+        total = float(check_finite(own).sum(dtype=np.float64))
+        scores.append(replace(_score(candidate, len(own), total), per_token=own))
+    return scores
+
+
+def check_ranking(
+    pieces: Iterable[Piece], first_pass: Iterable[float] | None
+) -> tuple[list[Piece], list[float]]:
+    check_many(pieces, "candidates")
+    check_many(() if first_pass is None else first_pass, "scores")
+    pieces = list(pieces)
+    scores = [0.0] * len(pieces) if first_pass is None else list(first_pass)
+    if len(scores) != len(pieces):
+        raise InputError(
+            f"there are {len(scores)} scores for {len(pieces)} candidates; give one each"
+        )
+    for score in scores:
+        check_number("a candidate's score", score, -1e30, 1e30)
+    return pieces, scores
+
+
+def rank(
+    cursor: Cursor,
+    pieces: Iterable[Piece],
+    first_pass: Iterable[float] | None,
+    lm_weight: float,
+    length_bonus: float,
+) -> Ranking:
+    check_number("the language model's weight", lm_weight, 0)
+    check_number("the length bonus", length_bonus)
+    pieces, first_pass = check_ranking(pieces, first_pass)
+    found, scores = score_candidates(cursor, pieces), []
+    for piece, first, own in zip(pieces, first_pass, found, strict=True):
+        length = len(piece.split()) if isinstance(piece, str) else own.tokens
+        combined = first - lm_weight * own.total_nll + length_bonus * length
+        scores.append(float(combined) if own.tokens else -math.inf)
+    if not any(own.tokens for own in found):
+        raise InputError("no candidate has anything to score; give at least one with some text")
+    best = scores.index(max(scores))
+    winner = pieces[best]
+    return Ranking(best, winner if isinstance(winner, str) else None, scores, found, cursor.unknown)
+
+
+def _score(piece: Encoded, tokens: int, total_nll: float) -> Score:
+    share = piece.characters and piece.characters * tokens / max(len(piece.inputs), 1)
+    return Score(tokens, total_nll, share, piece.unknown)

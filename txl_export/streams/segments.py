@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -21,11 +21,11 @@ _MOST_BEGUN = 16_384  # finished rows that may wait behind one long one
 
 
 class Sliceable(Protocol):
-    """An array, or anything else that gives one for each slice, such as ids in a file."""
+    """An array, or anything that can be sliced and turned into one, such as ids in a file."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, span: slice, /) -> NDArray[Any]: ...
+    def __getitem__(self, span: slice, /) -> Any: ...
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class Row:
     keep: bool = False  # whether the slot and the next token's distribution are wanted afterwards
     read: int = 0
     parts: list[Floats] = field(default_factory=list)
-    upcoming: Callable[[], Distribution] | None = None
+    upcoming: Distribution | None = None
 
     @property
     def left(self) -> int:
@@ -77,7 +77,7 @@ def read_rows(
 
 
 def read_segment(pool: Pool, rows: Sequence[Row], segment_len: int, want: Want) -> None:
-    """Steps the model once, over the next segment of each row."""
+    """Steps the model once, over the next segment of each row. If it raises, no row has moved."""
     spans = [slice(row.read, row.read + segment_len) for row in rows]
     segment, lengths = pad([row.inputs[span] for row, span in zip(rows, spans, strict=True)])
     width, counts, targets, types = segment.shape[1], lengths.tolist(), None, None
@@ -85,29 +85,32 @@ def read_segment(pool: Pool, rows: Sequence[Row], segment_len: int, want: Want) 
         targets, scored = _column([row.targets for row in rows], spans, width)
     if any(row.token_types is not None for row in rows):
         types, _ = _column([row.token_types for row in rows], spans, width)
-    slots = []
-    for row in rows:
-        row.slot = row.slot or pool.take()
-        slots.append(row.slot)
-    prediction = pool.step(slots, segment, lengths, targets, types)
-    if want == "nll" and scored.any():
-        for row, losses, count in zip(rows, prediction.nll(), scored.tolist(), strict=True):
-            row.add(losses[:count])
-    elif want == "hidden":
-        for row, states, count in zip(rows, prediction.hidden(), counts, strict=True):
-            row.add(states[:count])
-    for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
-        if want == "log_probs":
-            row.add(prediction.log_probs(index, slice(count)))
-        if count == row.left and not row.keep:
-            row.slot = None
-        elif count == row.left and pool.contract.output == "log_probs":
-            row.upcoming = prediction.next_token_later(index)
-        row.read += count
+    slots = [row.slot or pool.take() for row in rows]
+    ages, predicts = [slot.seen for slot in slots], pool.contract.output == "log_probs"
+    try:
+        prediction = pool.step(slots, segment, lengths, targets, types)
+        if want == "nll" and scored.any():
+            for row, losses, count in zip(rows, prediction.nll(), scored.tolist(), strict=True):
+                row.add(losses[:count])
+        elif want == "hidden":
+            for row, states, count in zip(rows, prediction.hidden(), counts, strict=True):
+                row.add(states[:count])
+        for index, (row, count) in enumerate(zip(rows, counts, strict=True)):
+            if want == "log_probs":
+                row.add(prediction.log_probs(index, slice(count)))
+            ends = count == row.left
+            row.upcoming = prediction.next_token(index) if ends and row.keep and predicts else None
+            row.slot, row.read = None if ends and not row.keep else slots[index], row.read + count
+    except BaseException:  # such as Ctrl-C, which mostly lands just after the backend returns
+        for row, span, slot, seen in zip(rows, spans, slots, ages, strict=True):
+            pool.rewind(slot, seen)
+            row.read, row.upcoming = span.start, None
+        raise
 
 
-def pad(parts: Sequence[NDArray[Any]], width: int | None = None) -> tuple[NDArray[Any], Ints]:
-    """Returns the parts as the rows of a zero-padded batch, and each row's length."""
+def pad(rows: Sequence[Sliceable], width: int | None = None) -> tuple[NDArray[Any], Ints]:
+    """Returns the rows as a zero-padded batch, and each one's length."""
+    parts = list(map(np.asarray, rows))
     lengths = [len(part) for part in parts]
     padded = np.zeros((len(parts), width or max(lengths), *parts[0].shape[1:]), parts[0].dtype)
     for row, part in enumerate(parts):

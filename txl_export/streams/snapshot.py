@@ -47,7 +47,7 @@ class Snapshot:
     held: HeldText
     raw: bool | None
 
-    def save(self, path: Path, contract: Contract, model_id: str) -> None:
+    def save(self, path: Path, model_id: str) -> None:
         arrays: Arrays = {
             "seen": np.array([self.memory.seen], np.int64),
             "recent": np.array(self.recent, np.int64),
@@ -64,13 +64,11 @@ class Snapshot:
             write_tensors(draft, arrays.items(), metadata | {"crc32": _checksum(arrays)})
 
     @classmethod
-    def load(cls, path: Path, backend: Any, model_id: str) -> Snapshot:
+    def load(cls, path: Path, backend: Backend, model_id: str) -> Snapshot:
         try:
             is_old = path.is_file() and _starts_as_zip(path)
             read = _read_format_1 if is_old else _read
-            return cls._of(
-                read(path, getattr(backend, "contract", backend), model_id), backend, path
-            )
+            return cls._of(read(path, backend.contract, model_id), backend, path)
         except InputError:
             raise
         except PermissionError as error:
@@ -82,7 +80,7 @@ class Snapshot:
 
     @classmethod
     def _of(cls, arrays: Arrays, backend: Backend, path: Path) -> Snapshot:
-        contract, config = (c := getattr(backend, "contract", backend)), c.config
+        contract, config = backend.contract, backend.contract.config
         seen = check_range(f"the count of tokens in {path}", arrays["seen"].item(), 0, MAX_SEEN)
         shape = len(contract.memory_names), *contract.memory_shape(contract.remembered(seen))
         memory = Memory(seen, list(arrays["memory"].view(np.float32).reshape(shape)))

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from txl_export import limits
 from txl_export.errors import InputError
 from txl_export.storage.jsonfile import parse_json
-from txl_export.streams.corpus import Corpus, Document
 from txl_export.text import ByteTokenizer, Tokenizer
 from txl_export.text.unicode import TextReader
 
@@ -43,36 +42,6 @@ def read_text(path: str, tokenizer: Tokenizer) -> Iterator[str | bytes]:
         reader = TextReader(name_of(path))
         yield from map(reader.feed, _blocks(file))
         yield reader.feed(b"", final=True)
-
-
-def add_text_file(
-    corpus: Corpus, path: str, raw: bool | None, warn: Callable[[str], None] | None = None
-) -> Document:
-    with _open_text(path) as file:
-        first = file.read(_BLOCK)
-        document = corpus.add_text(name_of(path), chain([first], _blocks(file)), raw)
-    if warn and (path.lower().endswith(".json") or _JSON_OBJECT.match(first)):
-        warn(f"{name_of(path)} is read as plain text; with --jsonl, each line is a document")
-    return document
-
-
-def add_id_file(corpus: Corpus, path: Path) -> tuple[Document, tuple[int, ...]]:
-    """All the ids, row after row, and the shape that they had."""
-    shape = map_array(path).shape
-    if len(shape) not in (1, 2) or not all(shape) or shape[-1] < 2:
-        raise InputError(
-            f"{path} has shape {shape}; give ids as [n] or [rows, n], with n at least 2"
-        )
-    rows, length = shape[0] if len(shape) == 2 else 1, shape[-1]
-    limits.check_range(f"the number of rows in {path}", rows, 1, limits.MAX_DOCUMENTS)
-    together = max(_BLOCK // length, 1)
-    # Mapped afresh for each block, so that pages already read don't stay in memory.
-    blocks: Iterator[NDArray[Any]] = (
-        np.atleast_2d(map_array(path))[row : row + together, at : at + _BLOCK].ravel()
-        for row in range(0, rows, together)
-        for at in range(0, length, _BLOCK)
-    )
-    return corpus.add_ids(str(path), blocks), shape
 
 
 def records(path: str) -> Iterator[tuple[str, dict[str, Any]]]:

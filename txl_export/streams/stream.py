@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from txl_export import limits
@@ -17,103 +20,129 @@ from txl_export.backends.validation import check_token_types
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
-from txl_export.streams import beams as beam_search
-from txl_export.streams import rescoring, suggestions
-from txl_export.streams.controls import Controls
-from txl_export.streams.cursor import Cursor
-from txl_export.streams.generation import MAX_GENERATED, Completion, Generation, Token
-from txl_export.streams.runner import Piece, Runner, check_many
-from txl_export.streams.sampling import Sampler
-from txl_export.streams.stepping import Want, check_finite, read_pieces, released
+from txl_export.streams import scoring, suggestions
+from txl_export.streams.beams import search
+from txl_export.streams.cursor import Cursor, read_pieces, read_token
+from txl_export.streams.generation import MAX_GENERATED, Completion, Generation, Stops, Token
+from txl_export.streams.inputs import Piece, as_text
+from txl_export.streams.sampling import Controls, Sampler
+from txl_export.streams.scoring import Ranking
+from txl_export.streams.segments import Want, check_finite
+from txl_export.streams.snapshot import Snapshot
 from txl_export.streams.suggestions import Suggestion
-from txl_export.streams.writer import Stops
+
+if TYPE_CHECKING:
+    from txl_export.streams.model import Model
 
 
 class Stream:
-    """Made by `Model.stream`. Any thread may use it; calls on one stream take turns.
+    """Reads one long sequence in pieces. `Model.stream` makes one, and any thread may use it.
 
-    The end of a text may be half a word, so `feed`, `score` and `hidden_states` hold it back until
-    more comes. Passing `flush=True`, feeding ids, or asking what comes next releases it.
+    A piece is text, a `TextFile`, ids or embeddings. A text's last word counts as complete, unless
+    `flush=False` holds it back until more comes. A call that is interrupted, as by Ctrl-C, leaves
+    the stream as it was before that piece or token, or after it.
     """
 
     def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._runner, self._lock = cursor, cursor.runner, threading.RLock()
+        self._cursor, self._model, self._lock = cursor, cursor.model, threading.RLock()
 
     @property
     def tokens_seen(self) -> int:
-        return self._cursor.slot.seen
+        """Counts the tokens that the stream has read."""
+        with self._lock:
+            return self._cursor.settle().slot.seen
 
     @property
     def raw(self) -> bool | None:
-        """Whether its text still needs splitting into words; None leaves that to the tokenizer."""
+        """Says whether its text is ordinary or tokenised. None tells them apart as it reads."""
         return self._cursor.raw
 
     @property
     def unknown_words(self) -> int:
-        """Words that the vocabulary lacks, since this stream was made, forked, restored or reset."""
-        return self._cursor.unknown
+        """Counts the words that the vocabulary lacks, since it was made, forked, restored or reset."""
+        with self._lock:
+            return self._cursor.settle().unknown
 
     def feed(
-        self, piece: Piece, *, flush: bool = False, token_types: ArrayLike | None = None
+        self, piece: Piece, *, flush: bool = True, token_types: ArrayLike | None = None
     ) -> None:
-        """Read a piece, computing no distribution. Without `flush`, a last word is held back."""
-        self._read(piece, "nothing", flush, token_types)
+        """Reads a piece, and computes no probabilities."""
+        step_streams(self._model, [self], [piece], "nothing", [flush], [token_types])
 
-    def score(self, piece: Piece, *, flush: bool = False) -> Floats:
-        """Read a piece, and give each token's loss in nats. A stream's very first token has none.
-
-        Without `flush`, a last word is held back, and its loss comes with the next piece.
-        """
-        return self._read(piece, "nll", flush)
+    def score(self, piece: Piece, *, flush: bool = True) -> Floats:
+        """Reads a piece, and returns each token's loss in nats. A stream's first token has none."""
+        return step_streams(self._model, [self], [piece], "nll", [flush], [None])[0]
 
     def hidden_states(
-        self, piece: Piece, *, flush: bool = False, token_types: ArrayLike | None = None
+        self, piece: Piece, *, flush: bool = True, token_types: ArrayLike | None = None
     ) -> Floats:
-        """Read a piece, and give the model's output for each token, [tokens, width].
-
-        Without `flush`, a last word is held back, so one word alone gives no rows.
-        """
-        return self._read(piece, "hidden", flush, token_types)
+        """Reads a piece, and returns the model's output for each token, [tokens, width]."""
+        return step_streams(self._model, [self], [piece], "hidden", [flush], [token_types])[0]
 
     def score_candidates(self, pieces: Iterable[Piece]) -> list[Floats]:
-        """Each piece's losses, as `fork().score(piece, flush=True)` gives them, without the copies.
+        """Returns the losses of each piece as the stream's next, and reads none of them.
 
-        The stream doesn't change. Give its own text with `flush`, or its last word joins each piece.
+        In text, an unknown word costs what one rare word would, and an empty text has one
+        infinite loss. So the lowest sum marks the likeliest candidate.
         """
-        check_many(pieces, "candidates")
-        self._runner.check_language_model()
+        pieces, _ = scoring.check_ranking(pieces, None)
         with self._lock:
-            candidates = [self._cursor.encode(piece).inputs for piece in pieces]
-            return rescoring.score_candidates(self._cursor, candidates)
+            found = scoring.score_candidates(self._cursor.settle(), pieces)
+        return [
+            np.asarray(s.per_token if s.tokens or as_text(p) is None else [np.inf], np.float32)
+            for p, s in zip(pieces, found, strict=True)
+        ]
+
+    def rescore(
+        self,
+        candidates: Iterable[Piece],
+        scores: Iterable[float] | None = None,
+        *,
+        lm_weight: float = 1.0,
+        length_bonus: float = 0.0,
+    ) -> Ranking:
+        """Picks the best candidate for what comes next, and reads none of them.
+
+        Each gets its first-pass score, plus `lm_weight` times its log-probability, plus
+        `length_bonus` for each word (or each token, if it is ids). The highest wins.
+        """
+        with self._lock:
+            return scoring.rank(self._cursor.settle(), candidates, scores, lm_weight, length_bonus)
 
     def suggest(self, k: int = 5) -> list[Suggestion]:
-        """The likeliest next tokens, but for the unknown word. The stream doesn't change."""
+        """Returns the likeliest next tokens, but for the unknown word. The stream doesn't change."""
         with self._lock:
-            return suggestions.next_tokens(self._cursor, k)
+            return suggestions.next_tokens(self._cursor.settle(), k)
 
     def complete_word(self, typed: str = "", k: int = 5) -> list[Suggestion]:
-        """The likeliest whole words for the half-typed one that ends the stream's text and `typed`.
+        """Returns the likeliest words for the half-typed one that ends `typed`, and reads nothing.
 
-        The stream doesn't change.
+        It matches the word in any case, except that a first capital is kept.
         """
+        if not isinstance(typed, str):
+            raise InputError(f"what was typed is {typed!r:.40}; give a string")
         with self._lock:
-            return suggestions.complete_word(self._cursor, typed, k)
+            return suggestions.complete_word(self._cursor.settle(), typed, k)
 
     def next_log_probs(self) -> Floats:
-        """The whole distribution of the next token, [vocab_size]."""
+        """Returns the log-probability of every possible next token, [vocab_size]."""
         return check_finite(self.next_token().log_probs())
 
     def next_token(self) -> Distribution:
-        """The next token's distribution, whose clusters are computed as they are used."""
+        """Returns the next token's distribution, whose parts are computed as they are used."""
         with self._lock:
-            return self._release().distribution()
+            return self._cursor.settle().release().distribution()
 
     def generate(
-        self, max_tokens: int, sampler: Sampler | None = None, stop: Stops = (),
-        *, controls: Controls | None = None,
-    ) -> Iterator[str]:  # fmt: skip
-        """Sample text as it comes. A stop string is read by the stream, but not yielded."""
-        self._runner.bundle.require_tokenizer()
+        self,
+        max_tokens: int,
+        sampler: Sampler | None = None,
+        stop: Stops = (),
+        *,
+        controls: Controls | None = None,
+    ) -> Iterator[str]:
+        """Yields new text as it comes. The stream reads a stop string, which is not yielded."""
+        self._model.bundle.require_tokenizer()
         for token in self.generate_tokens(max_tokens, sampler, stop, controls=controls):
             if token.text:
                 yield token.text
@@ -121,101 +150,119 @@ class Stream:
     def generate_ids(
         self, max_tokens: int, sampler: Sampler | None = None, *, controls: Controls | None = None
     ) -> Iterator[int]:
-        """Sample tokens one at a time. The stream has read each one by the time that it is yielded."""
+        """Yields new ids, each after the stream has read it. They may include the unknown word's."""
         if limits.check_range("max_tokens", max_tokens, 0, MAX_GENERATED):
             for token in self.generate_tokens(max_tokens, sampler, controls=controls, text=False):
                 yield token.id
 
     def generate_tokens(
-        self, max_tokens: int, sampler: Sampler | None = None, stop: Stops = (),
-        *, controls: Controls | None = None, text: bool = True,
-    ) -> Iterator[Token]:  # fmt: skip
-        """As `generate`, with each token's id and log-probability, and the reason for the end.
-
-        Bad settings are refused at once. Without `text`, no tokenizer's library is needed.
-        """
+        self,
+        max_tokens: int,
+        sampler: Sampler | None = None,
+        stop: Stops = (),
+        *,
+        controls: Controls | None = None,
+        text: bool = True,
+    ) -> Iterator[Token]:
+        """Yields new tokens, with their ids, text and log-probabilities. It checks settings at once."""
+        self._model.check_language_model()
+        generation = Generation(self._model.bundle, max_tokens, sampler, stop, controls)
         with self._lock:
-            cursor = self._release()
-            cursor.distribution()
-            previous = cursor.recent[-1] if cursor.recent else None
-        return self._generate(
-            Generation(self._runner, previous, max_tokens, sampler, stop, controls, with_text=text)
-        )
+            self.next_token()
+            if text or generation.stops:
+                generation.start(self._cursor.recent, self.raw)
+        return self._generate(generation)
 
     def beam_search(
-        self, max_tokens: int, beams: int = 4, stop: Stops = (),
-        *, controls: Controls | None = None, length_penalty: float = 1.0,
-    ) -> list[Completion]:  # fmt: skip
-        """The best completions first, one for each beam. The stream doesn't change."""
+        self,
+        max_tokens: int,
+        beams: int = 4,
+        stop: Stops = (),
+        *,
+        controls: Controls | None = None,
+        length_penalty: float = 1.0,
+    ) -> list[Completion]:
+        """Returns a completion for each beam, the best first. The stream doesn't change."""
+        self._model.check_language_model()
         with self._lock:
-            start = released(self._cursor)
-            return beam_search.search(start, max_tokens, beams, stop, controls, length_penalty)
+            start = self._cursor.settle().released()
+            return search(start, max_tokens, beams, stop, controls, length_penalty)
 
     def memory(self) -> Memory:
+        """Returns a copy of each layer's memory."""
         with self._lock:
-            return self._cursor.memory()
+            return self._model.backend.pool.memory(self._cursor.settle().slot)
 
     def fork(self) -> Stream:
-        """An independent stream that has read the same."""
+        """Returns an independent stream that has read the same."""
         with self._lock:
-            return Stream(self._cursor.fork())
+            return Stream(self._cursor.settle().fork())
 
     def reset(self) -> None:
+        """Forgets all that the stream has read."""
         with self._lock:
-            self._cursor = Cursor.fresh(self._runner, self.raw)
+            self._cursor = self._model.cursor(self.raw)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state, atomically, for `Model.restore`."""
+        """Writes the stream to a file, atomically, for `Model.restore`."""
         with self._lock:
-            snapshot = self._cursor.snapshot()
-        snapshot.save(Path(path), self._runner.backend.contract, self._runner.model_id)
+            memory, cursor = self.memory(), self._cursor
+            snapshot = Snapshot(memory, cursor.upcoming, [*cursor.recent], cursor.held, cursor.raw)
+        snapshot.save(Path(path), self._model.model_id)
 
-    def __copy__(self) -> Stream:
+    def __deepcopy__(self, memo: Any = None) -> Stream:
         return self.fork()
 
-    def __deepcopy__(self, memo: Any) -> Stream:
-        return self.fork()
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a stream can't be pickled; use Stream.save and Model.restore")
 
-    def _read(
-        self, piece: Piece, want: Want, flush: bool, types: ArrayLike | None = None
-    ) -> Floats:
-        each = None if types is None else [types]
-        return step_streams(self._runner, [self], [piece], want, [flush], each)[0]
-
-    def _release(self) -> Cursor:
-        if self._cursor.held.text:
-            self.feed("", flush=True)
-        return self._cursor
-
     def _generate(self, generation: Generation) -> Iterator[Token]:
+        sample = generation.sampler.sample
         while generation.left:
             with self._lock:
-                cursor = self._release()
-                token = generation.choose(cursor)
-                cursor.read_token(token.id)
+                cursor = self._cursor
+                if cursor.reading or cursor.held.text:  # from a call between two tokens
+                    cursor.settle().release()
+                steered = generation.steered(cursor)
+                token = generation.choose(cursor, steered, sample(steered))
+                read_token(cursor, token.id)
             yield token
 
 
+def report_suggestions(stream: Stream, text: str, k: int, complete: bool) -> dict[str, Any]:
+    """Returns what `txl-export suggest --json` prints for a text. The stream doesn't change."""
+    if complete:
+        found, known = stream.complete_word(text, k), re.sub(r"(?<!\S)\S+\Z", "", text)
+        unknown = stream._model.encode(known, stream.raw).unknown
+    else:
+        stream = stream.fork()
+        stream.feed(text)
+        found, unknown = stream.suggest(k), stream.unknown_words
+    return {"suggestions": list(map(asdict, found)), "unknown": unknown}
+
+
+def cursor_of(stream: Stream) -> Cursor:
+    """Returns a copy of a stream's cursor, which has read any text that was held back."""
+    cursor = stream.fork()._cursor
+    return cursor.release() if cursor.held.text else cursor
+
+
 def step_streams(
-    runner: Runner, streams: Sequence[Stream], pieces: Sequence[Piece], want: Want,
-    flushes: Sequence[bool], token_types: list[ArrayLike] | None,
-) -> list[Floats]:  # fmt: skip
-    """Give each stream its piece, in one batch. If any piece is bad, no stream changes."""
-    backend = runner.backend
-    if want not in ("nothing", "nll", "hidden"):
-        raise InputError(f"want is {want!r}; give 'nothing', 'nll' or 'hidden'")
-    if not streams:
-        return []
-    if not all(isinstance(s, Stream) and s._runner is runner for s in streams):
-        raise InputError(
-            "a stream belongs to a different model; step it with the model that made it"
-        )
-    backend.contract.check_batch(len(streams))
+    model: Model,
+    streams: Sequence[Stream],
+    pieces: Sequence[Piece],
+    want: Want,
+    flushes: Sequence[bool],
+    token_types: Sequence[ArrayLike | None],
+) -> list[Floats]:
+    """Gives each stream its piece, in one batch. If any piece is bad, no stream changes."""
+    backend = model.backend
+    if not all(isinstance(s, Stream) and s._model is model for s in streams):
+        raise InputError("a stream belongs to a different model; step it with the one that made it")
     if want == "nll":
-        runner.check_language_model()
+        model.check_language_model()
     if want == "hidden" and not backend.gives_hidden:
         raise InputError(
             f"{backend.name} gives no hidden states here; export with --output-kind hidden"
@@ -223,15 +270,10 @@ def step_streams(
     with ExitStack() as locks:
         for stream in sorted(streams, key=id):  # one order for all threads, so none can deadlock
             locks.enter_context(stream._lock)
-        cursors = [stream._cursor for stream in streams]
+        cursors = [stream._cursor.settle() for stream in streams]
         encoded = list(map(Cursor.encode, cursors, pieces, flushes))
         types = [
-            check_token_types(backend.contract, values, (len(piece.inputs),))
-            for values, piece in zip(token_types or (), encoded, strict=False)
+            None if own is None else check_token_types(backend.contract, own, (len(piece.inputs),))
+            for own, piece in zip(token_types, encoded, strict=True)
         ]
         return read_pieces(cursors, encoded, want, types)
-
-
-def released_cursor(stream: Stream) -> Cursor:
-    """For callers that have the stream to themselves. It has read any text that it held back."""
-    return stream._release()

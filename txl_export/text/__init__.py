@@ -1,14 +1,17 @@
 """Text to ids and back, as each model's training data was prepared."""
 
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from txl_export.errors import InputError
 from txl_export.text.byte_pairs import BytePairTokenizer
-from txl_export.text.characters import CharacterTokenizer
+from txl_export.text.characters import ByteTokenizer, CharacterTokenizer
 from txl_export.text.corpora import CORPORA
-from txl_export.text.events import EventTokenizer
 from txl_export.text.files import TextFile
 from txl_export.text.hugging_face import HuggingFaceTokenizer
-from txl_export.text.raw_bytes import ByteTokenizer
-from txl_export.text.stored import tokenizer_from_dict
-from txl_export.text.tokenizer import Decoder, Encoder, Tokenizer
+from txl_export.text.symbols import EventTokenizer
+from txl_export.text.tokenizer import Tokenizer
 from txl_export.text.words import WordTokenizer
 
 __all__ = [
@@ -16,8 +19,6 @@ __all__ = [
     "BytePairTokenizer",
     "ByteTokenizer",
     "CharacterTokenizer",
-    "Decoder",
-    "Encoder",
     "EventTokenizer",
     "HuggingFaceTokenizer",
     "TextFile",
@@ -25,3 +26,32 @@ __all__ = [
     "WordTokenizer",
     "tokenizer_from_dict",
 ]
+
+_KINDS: dict[str, type[Tokenizer]] = {
+    "bytes": ByteTokenizer,
+    "byte-pairs": BytePairTokenizer,
+    "characters": CharacterTokenizer,
+    "events": EventTokenizer,
+    "tokenizers": HuggingFaceTokenizer,
+    "words": WordTokenizer,
+}
+
+
+def tokenizer_from_dict(data: Mapping[str, Any]) -> Tokenizer:
+    """The inverse of `Tokenizer.to_dict`, whose keys besides "kind" are constructor arguments."""
+    kind = data.get("kind") if isinstance(data, Mapping) else None
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise InputError(
+            f"the vocabulary's kind is {kind!r:.40}, not one of {', '.join(_KINDS)}; "
+            "restore the file, or upgrade txl-export"
+        )
+    arguments = {key: value for key, value in data.items() if key != "kind"}
+    signature = inspect.signature(_KINDS[kind])
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise InputError(f"the {kind} vocabulary is damaged ({error}); restore it") from error
+    for key, value in arguments.items():
+        if isinstance(signature.parameters[key].default, bool) and not isinstance(value, bool):
+            raise InputError(f"the vocabulary's {key} is {value!r:.40}; give true or false")
+    return _KINDS[kind](**arguments)

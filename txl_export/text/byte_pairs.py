@@ -8,12 +8,9 @@ import numpy as np
 
 from txl_export import limits
 from txl_export.errors import InputError
-from txl_export.text.blocks import Blocks
 from txl_export.text.hugging_face import compiled
-from txl_export.text.raw_bytes import Utf8Decoder
-from txl_export.text.symbols import SymbolTable, is_strings
-from txl_export.text.tokenizer import Decoder, Encoder, HeldText, Ids, Tokenizer
-from txl_export.text.unicode import TextReader
+from txl_export.text.symbols import is_strings
+from txl_export.text.tokenizer import NOTHING_HELD, Encoder, HeldText, Ids, Tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
 MAX_BLOCK = 16_384  # characters; no pair reaches from a word into the whitespace after it
@@ -27,37 +24,29 @@ BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate
 class BytePairTokenizer(Tokenizer):
     """`padding` counts the ids after the last symbol, which stand for nothing."""
 
-    kind = "byte-pairs"
+    kind, line_end = "byte-pairs", END_OF_TEXT
 
     def __init__(
         self, symbols: Sequence[str], merges: Sequence[Sequence[str]], padding: int = 0
     ) -> None:
-        table = SymbolTable(symbols, END_OF_TEXT)
-        self.symbols, self.ids = table.symbols, table.ids
-        if len(self.ids) != len(self.symbols) or set("".join(self.symbols)) - BYTE_OF.keys():
+        if not is_strings(symbols) or END_OF_TEXT not in symbols:
+            raise InputError(f"the byte-pair vocabulary lacks {END_OF_TEXT}; restore it")
+        self.symbols = list(symbols)
+        self.symbol_ids = {symbol: token for token, symbol in enumerate(symbols)}
+        if len(self.symbol_ids) != len(symbols) or set("".join(symbols)) - BYTE_OF.keys():
             raise InputError("the byte-pair vocabulary isn't spelt in GPT-2's bytes; restore it")
         if not isinstance(merges, list | tuple) or not all(map(self._is_merge, merges)):
             raise InputError("the byte-pair merges don't fit their vocabulary; restore both")
         self.merges = [list(pair) for pair in merges]
         self.padding = limits.check_range("the vocabulary's padding", padding, 0, limits.MAX_VOCAB)
+        self.vocab_size = len(symbols) + padding
 
-    @property
-    def vocab_size(self) -> int:
-        return len(self.symbols) + self.padding
-
-    def encoder(self, *, raw: bool | None = None) -> Encoder:
-        return _BytePairEncoder(self)
-
-    def decoder(self) -> Decoder:
-        return Utf8Decoder(self.pieces)
+    def encoder(self, *, raw: bool | None = None, held: HeldText = NOTHING_HELD) -> Encoder:
+        return _BytePairEncoder(self, held)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "padding": self.padding,
-            "symbols": self.symbols,
-            "merges": self.merges,
-        }
+        stored = {"padding": self.padding, "symbols": self.symbols, "merges": self.merges}
+        return {"kind": self.kind, **stored}
 
     @cached_property
     def pieces(self) -> list[bytes]:
@@ -68,8 +57,8 @@ class BytePairTokenizer(Tokenizer):
     def engine(self) -> Any:
         """The `tokenizers` library's encoder."""
         # Bytes that the vocabulary lacks get ids past its end, so that they can be counted.
-        absent = [symbol for symbol in BYTE_OF if symbol not in self.ids]
-        ids = self.ids | {symbol: len(self.ids) + i for i, symbol in enumerate(absent)}
+        absent = [symbol for symbol in BYTE_OF if symbol not in self.symbol_ids]
+        ids = self.symbol_ids | {symbol: i for i, symbol in enumerate(absent, len(self.symbols))}
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
         model = {"type": "BPE", "vocab": ids, "merges": [" ".join(pair) for pair in self.merges]}
         return compiled({"version": "1.0", "pre_tokenizer": byte_level, "model": model})
@@ -77,40 +66,26 @@ class BytePairTokenizer(Tokenizer):
     def _is_merge(self, pair: Any) -> bool:
         if not is_strings(pair) or len(pair) != 2:
             return False
-        return all(symbol and symbol in self.ids for symbol in (*pair, "".join(pair)))
+        return all(symbol and symbol in self.symbol_ids for symbol in (*pair, "".join(pair)))
 
 
 class _BytePairEncoder(Encoder):
     """A document loses the whitespace at its ends, and is closed by the end-of-text token."""
 
-    def __init__(self, tokenizer: BytePairTokenizer) -> None:
+    def __init__(self, tokenizer: BytePairTokenizer, held: HeldText) -> None:
+        super().__init__(held)
         self._engine = tokenizer.engine
-        self._n_symbols, self._end = len(tokenizer.symbols), tokenizer.ids[END_OF_TEXT]
-        self._reader = TextReader()
-        self._blocks = Blocks(MAX_BLOCK, r"(?<=\S)[ \t\n]")
-        self._in_document = False
+        self._n_symbols, self._end = len(tokenizer.symbols), tokenizer.symbol_ids[END_OF_TEXT]
 
-    def feed(self, piece: str | bytes) -> Ids:
-        return self._encode(self._blocks.feed(self._reader.feed(piece)))
-
-    def finish(self, *, end_line: bool = True) -> Ids:
-        blocks = self._blocks.feed(self._reader.feed(b"", final=True))
-        return self._encode([*blocks, self._blocks.flush() + END_OF_TEXT * end_line])
-
-    def held(self) -> HeldText:
-        return HeldText(self._blocks.held + self._reader.held, self._in_document)
-
-    def resume(self, held: HeldText) -> None:
-        self._in_document = held.continues
-        super().resume(held)
-
-    def _encode(self, blocks: list[str]) -> Ids:
-        found = []
+    def _encode(self, text: str, final: bool = False, end_line: bool = False) -> Ids:
+        blocks, found = self._cut(text, final, MAX_BLOCK, r"(?<=\S)[ \t\n]"), []
+        if end_line:
+            blocks[-1] += END_OF_TEXT
         for block in blocks:
             *ended, rest = block.split(END_OF_TEXT)
-            for text in ended:
-                found += [*self._encode_text(text.rstrip()), self._end]
-                self._in_document = False
+            for document in ended:
+                found += [*self._encode_text(document.rstrip()), self._end]
+                self._continues = False
             found += self._encode_text(rest)
         ids = np.array(found, np.int64)
         absent = ids >= self._n_symbols
@@ -119,8 +94,8 @@ class _BytePairEncoder(Encoder):
         return ids
 
     def _encode_text(self, text: str) -> list[int]:
-        if not self._in_document:
+        if not self._continues:
             text = text.lstrip()
-        self._in_document |= bool(text)
+        self._continues |= bool(text)
         self.characters += len(text)
         return self._engine.encode(text).ids

@@ -105,7 +105,7 @@ class TextFile:
 
     def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Yields each object of JSON Lines after its place, such as "file.jsonl:3"."""
-        for number, line in enumerate(self.lines(), start=1):
+        for number, line in enumerate(self.lines(limits.MAX_JSON_BYTES), start=1):
             if line.strip():
                 place = f"{self.name}:{number}"
                 yield place, parse_json(line, place, "give one JSON object on each line")

@@ -10,14 +10,22 @@ import numpy as np
 
 from txl_export import limits, optional
 from txl_export.errors import InputError
-from txl_export.text.blocks import Blocks
-from txl_export.text.symbols import checked_id
-from txl_export.text.tokenizer import Decoder, Encoder, HeldText, Ids, Tokenizer
-from txl_export.text.unicode import TextReader
+from txl_export.text.tokenizer import (
+    NOTHING_HELD,
+    Decoder,
+    Encoder,
+    HeldText,
+    Ids,
+    Tokenizer,
+    checked_id,
+    plain_text,
+)
 
 MAX_BLOCK = 16_384  # characters; no token reaches from a word into the whitespace after it
 
 _MAX_UNFINISHED = 8  # tokens that a decoder holds while it waits for the rest of a character
+_USUAL_STARTS = ("<s>", "<bos>", "[BOS]", "<|startoftext|>", "<|begin_of_text|>", "[CLS]")
+_USUAL_ENDS = ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "[SEP]")
 
 
 def compiled(definition: Mapping[str, Any]) -> Any:
@@ -34,28 +42,36 @@ def compiled(definition: Mapping[str, Any]) -> Any:
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """`definition` is a tokenizer.json. Of the model's `size` ids, some may stand for nothing."""
+    """`definition` is a tokenizer.json. Of the model's `size` ids, some may stand for nothing.
+
+    `start` and `end` are its bos_token and eos_token. Without them, it goes by their usual names.
+    """
 
     kind = "tokenizers"
 
-    def __init__(self, definition: Mapping[str, Any], size: int) -> None:
+    def __init__(
+        self,
+        definition: Mapping[str, Any],
+        size: int,
+        start: str | None = None,
+        end: str | None = None,
+    ) -> None:
         if not isinstance(definition, Mapping) or not isinstance(definition.get("model"), Mapping):
             raise InputError("the tokenizer's definition has no model; restore the file")
+        if not isinstance(start, str | None) or not isinstance(end, str | None):
+            raise InputError("the tokenizer's start or end token is not text; restore the file")
         # A stream reads all of its text, and always as the same ids.
         model = dict(definition["model"])
         if model.get("dropout"):
             model["dropout"] = None
-        self.definition: dict[str, Any] = {
-            **definition,
-            "model": model,
-            "truncation": None,
-            "padding": None,
-        }
-        self._size = limits.check_range("the vocabulary's size", size, 1, limits.MAX_VOCAB)
-
-    @property
-    def vocab_size(self) -> int:
-        return self._size
+        self.definition: dict[str, Any] = dict(
+            definition, model=model, truncation=None, padding=None
+        )
+        self.vocab_size = limits.check_range("the vocabulary's size", size, 1, limits.MAX_VOCAB)
+        self._given = {key: name for key, name in (("start", start), ("end", end)) if name}
+        added = json.dumps(definition.get("added_tokens"))
+        self.line_start = start or next((n for n in _USUAL_STARTS if f'"{n}"' in added), None)
+        self.line_end = end or next((n for n in _USUAL_ENDS if f'"{n}"' in added), None)
 
     @cached_property
     def engine(self) -> Any:
@@ -66,55 +82,40 @@ class HuggingFaceTokenizer(Tokenizer):
         model = self.definition["model"]
         return self.id_of(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
-    def id_of(self, token: str) -> int | None:
-        return self.engine.token_to_id(token)
+    def id_of(self, name: str) -> int | None:
+        token = self.engine.token_to_id(name)
+        return token if token is not None and token < self.vocab_size else None
 
     def token_of(self, token: int) -> str:
-        """As the vocabulary spells it."""
-        return self.engine.id_to_token(checked_id(token, self._size)) or ""
+        return self.engine.id_to_token(checked_id(token, self.vocab_size)) or ""
 
     def encode_with_specials(self, text: str, pair: str | None = None) -> tuple[Ids, Ids]:
         """A classifier's input, with the tokens that its template adds: the ids and their types."""
-        texts = [TextReader().feed(part, final=True) for part in (text, pair) if part is not None]
+        texts = [plain_text(part) for part in (text, pair) if part is not None]
         (found,) = self.engine.encode_batch([texts[0] if pair is None else tuple(texts)])
         return np.array(found.ids, np.int64), np.array(found.type_ids, np.int64)
 
-    def encoder(self, *, raw: bool | None = None) -> Encoder:
-        return _Encoder(self)
+    def encoder(self, *, raw: bool | None = None, held: HeldText = NOTHING_HELD) -> Encoder:
+        return _SubwordEncoder(self, held)
 
-    def decoder(self) -> Decoder:
-        return _Decoder(self)
+    def decoder(self, *, raw: bool | None = None) -> Decoder:
+        return _SubwordDecoder(self)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"kind": self.kind, "size": self._size, "definition": self.definition}
+        stored = {"size": self.vocab_size, **self._given, "definition": self.definition}
+        return {"kind": self.kind, **stored}
 
 
-class _Encoder(Encoder):
+class _SubwordEncoder(Encoder):
     """Adds no tokens of its own, and leaves out a document's final line break."""
 
-    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+    def __init__(self, tokenizer: HuggingFaceTokenizer, held: HeldText) -> None:
+        super().__init__(held)
         self._tokenizer = tokenizer
-        self._reader = TextReader()
-        self._blocks = Blocks(MAX_BLOCK, r"(?<=\S) ", r"(?<=\w)[^\w']", r"\s")
-        self._continues = False
 
-    def feed(self, piece: str | bytes) -> Ids:
-        return self._encode(self._blocks.feed(self._reader.feed(piece)))
-
-    def finish(self, *, end_line: bool = True) -> Ids:
-        blocks = self._blocks.feed(self._reader.feed(b"", final=True))
-        last = self._blocks.flush()
-        return self._encode([*blocks, last.removesuffix("\n") if end_line else last])
-
-    def held(self) -> HeldText:
-        return HeldText(self._blocks.held + self._reader.held, self._continues)
-
-    def resume(self, held: HeldText) -> None:
-        self._continues = held.continues
-        super().resume(held)
-
-    def _encode(self, blocks: list[str]) -> Ids:
-        found: list[int] = []
+    def _encode(self, text: str, final: bool = False, end_line: bool = False) -> Ids:
+        text, found = text.removesuffix("\n") if end_line else text, []
+        blocks = self._cut(text, final, MAX_BLOCK, r"(?<=\S) ", r"(?<=\w)[^\w']", r"\s")
         for block in filter(None, blocks):
             ids = self._after_text(block) if self._continues else self._ids(block)
             if (unknown := self._tokenizer.unknown) is not None and unknown in ids:
@@ -144,10 +145,11 @@ class _Encoder(Encoder):
             ) from error
 
 
-class _Decoder(Decoder):
+class _SubwordDecoder(Decoder):
     """A token's text depends on the one before it, so each is decoded after that one."""
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
+        super().__init__(())
         self._tokenizer = tokenizer
         self._given: list[int] = []
         self._held: list[int] = []
@@ -161,10 +163,8 @@ class _Decoder(Decoder):
         return self.finish()
 
     def finish(self) -> str:
-        before, whole = self._text(self._given), self._text(self._given + self._held)
-        text = whole[len(before) :] if whole.startswith(before) else self._text(self._held)
-        if not self._given and len(self._held) > 1:  # a prompt's last token may end a character
-            text = text.lstrip("\ufffd")
+        before, both = self._text(self._given), self._text(self._given + self._held)
+        text = both[len(before) :] if both.startswith(before) else self._text(self._held)
         self._given, self._held = self._held, []
         return text
 

@@ -1,30 +1,35 @@
-"""Word-level models: WikiText, Penn Treebank and One Billion Word."""
+"""Word-level models, which were trained on text like `well @-@ known .` and are given prose."""
 
 import re
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
+from txl_export import optional
 from txl_export.errors import InputError
-from txl_export.text.moses import JOINERS, MosesJoiner, MosesSplitter
-from txl_export.text.symbols import (
-    LineEncoder,
-    Splitter,
-    SymbolTable,
-    WhitespaceSplitter,
-    checked_id,
-    is_strings,
-)
-from txl_export.text.tokenizer import Decoder, Encoder, Tokenizer
+from txl_export.text.symbols import LineEncoder, SymbolTokenizer, is_strings
+from txl_export.text.tokenizer import NOTHING_HELD, Decoder, Encoder, HeldText
+
+MAX_BLOCK = 4_096  # characters; no Moses rule reaches across a space between two letters
+
+JOINERS = {"@-@": "-", "@,@": ",", "@.@": "."}
+_ONLY_IN_TOKENISED = frozenset([*JOINERS, ".", ",", "'s", "="])
+_COMMONEST = 100  # vocabularies are sorted by frequency
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_IN_NUMBER = re.compile(r"(?<=\d)([,.])(?=\d)")
+_LEFT_BY_MOSES = re.compile(r"'\w+|\w+[.-]")
+_OPENS = re.compile(r"[(\[{$£€¥¿¡\u2018\u201c]")
+_CLOSES = re.compile(r"[.,;:!?%)\]}…\u2019\u201d]+|'\w+|n't")
 
 
-class WordTokenizer(Tokenizer):
-    """One token for each word, with `line_start` and `line_end` around every line.
+class WordTokenizer(SymbolTokenizer):
+    """Each word is a token, and each line has `line_start` and `line_end` around it.
 
-    `raw` is the vocabulary's habit: whether its own code took raw text or tokenised text. Raw text
-    is split by the Moses rules for `language`, which leave the `protected` words whole.
+    `raw` says that the vocabulary's own code split all text by the Moses rules for `language`,
+    which leave the `protected` words as they are.
     """
 
-    kind = "words"
+    kind, lists_words, lookback = "words", True, 256
 
     def __init__(
         self,
@@ -40,82 +45,163 @@ class WordTokenizer(Tokenizer):
     ) -> None:
         if unknown is None and is_strings(symbols):
             unknown = next((word for word in ("<unk>", "<UNK>") if word in symbols), None)
-        self.table = SymbolTable(symbols, unknown)
-        self.line_start, self.line_end = self.table.member(line_start), self.table.member(line_end)
+        super().__init__(symbols, unknown)
+        self.line_start, self.line_end = self._member(line_start), self._member(line_end)
         if not isinstance(language, str) or not re.fullmatch(r"[a-z]{2,3}", language):
-            raise InputError(
-                f"the vocabulary's language is {language!r:.40}; give a code like 'en'"
-            )
+            raise InputError(f"the vocabulary's language is {language!r:.40}; give a code like en")
         if not is_strings(protected) or not all(protected):
             raise InputError("the vocabulary's special tokens aren't words; restore the file")
         self.lower_case, self.raw, self.language = lower_case, raw, language
         self.protected = list(protected)
+        self.split_word = lru_cache(maxsize=2**15)(self.split)  # Moses takes 0.2 ms a call
 
-    @property
-    def vocab_size(self) -> int:
-        return len(self.table.symbols)
+    def encoder(self, *, raw: bool | None = None, held: HeldText = NOTHING_HELD) -> Encoder:
+        if raw is False:
+            return LineEncoder(self, held)
+        return _MosesEncoder(self, held, raw) if raw or self.raw else _ProseEncoder(self, held)
 
-    def encoder(self, *, raw: bool | None = None) -> Encoder:
-        splitter: Splitter
-        if self.raw if raw is None else raw:
-            marks = filter(None, (self.table.unknown, self.line_start, self.line_end))
-            splitter = MosesSplitter(
-                self.language,
-                list(dict.fromkeys([*marks, *self.protected])),
-                lower_case=self.lower_case,
-                joiners=self.raw or any(joiner in self.table.ids for joiner in JOINERS),
-                refuse_tokenised=raw is None,
-            )
-        else:
-            splitter = WhitespaceSplitter(self.table, lower_case=self.lower_case)
-        return LineEncoder(self.table, splitter, self.line_start, self.line_end)
-
-    def decoder(self) -> Decoder:
-        return _WordDecoder(self)
+    def decoder(self, *, raw: bool | None = None) -> Decoder:
+        return _WordDecoder(self, as_prose=raw is not False)
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "unknown": self.table.unknown,
-            "line_start": self.line_start,
-            "line_end": self.line_end,
-            "lower_case": self.lower_case,
-            "raw": self.raw,
-            "language": self.language,
-            "protected": self.protected,
-            "symbols": self.table.symbols,
-        }
+        names = ("line_start", "line_end", "lower_case", "raw", "language", "protected", "symbols")
+        stored = {name: getattr(self, name) for name in names}
+        return {"kind": self.kind, "unknown": self.unknown_token, **stored}
+
+    def split(self, text: str, normalize: bool = False) -> list[str]:
+        """Splits text by the Moses rules, as Hugging Face's Transformer-XL tokenizer applies them."""
+        normalizer, tokenizer = _moses(self.language)
+        joiners = self.raw or any(joiner in self.ids for joiner in JOINERS)
+        words: list[str] = []
+        for index, part in enumerate(self._special.split(text)):
+            if index % 2:
+                words.append(part)
+            elif part := part.strip():
+                part = part.lower() if self.lower_case else part
+                part = normalizer.normalize(part) if normalize else part
+                part = tokenizer.tokenize(part, joiners, return_str=True, escape=False)
+                words += (_IN_NUMBER.sub(r" @\1@ ", part) if joiners else part).split()
+        return words
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        words = filter(None, (self.unknown_token, self.line_start, self.line_end, *self.protected))
+        longest_first = sorted(words, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+class _ProseEncoder(LineEncoder):
+    """Keeps each word that the vocabulary has, and splits the others from their punctuation.
+
+    So tokenised text passes through unchanged, and prose becomes what the model was trained on.
+    """
+
+    _tokenizer: WordTokenizer
+
+    def _split(self, text: str, final: bool) -> list[str]:
+        ids, lower_case = self._tokenizer.ids, self._tokenizer.lower_case
+        words, tokens = self._words(text, final), []
+        if words and words[-1].endswith(".") and not final and not self._rest:
+            self._rest = f"{words.pop()} "[-self._tokenizer.longest - 2 :]  # the next word decides
+        for word, following in zip(words, [*words[1:], self._rest], strict=False):
+            word = word.lower() if lower_case else word
+            if word in _ONLY_IN_TOKENISED:
+                self._tokenised = True
+            elif word not in ids or word[-1] == ".":
+                tokens += self._parts(word, following)
+                continue
+            tokens.append(word)
+        return tokens
+
+    def _parts(self, word: str, following: str) -> list[str]:
+        ids = self._tokenizer.ids
+        ends_sentence = word[-1] == "." and (not following or following[0].isupper())
+        if word in ids:
+            # WikiText-103 has rare tokens like "it.", which a sentence of prose should not end in.
+            splits_periods = ids.get(".", _COMMONEST) < _COMMONEST
+            if self._tokenised or not ends_sentence or not splits_periods:
+                return [word]
+        elif self._tokenised and not ends_sentence and _LEFT_BY_MOSES.fullmatch(word):
+            return [word]
+        if len(word) > self._tokenizer.longest:
+            return [word]
+        straight = word.translate(_STRAIGHT_QUOTES)
+        parts = [word] if word.isalnum() else self._tokenizer.split_word(straight)
+        if "n't" in ids and "." not in ids:
+            parts = _as_in_treebank(parts, ids)
+        if not any(part in ids for part in parts):
+            return [word]
+        self._tokenised &= len(parts) == 1
+        return parts
+
+
+class _MosesEncoder(_ProseEncoder):
+    """Applies all of Moses to prose. Unless `raw` is given, tokenised text passes through."""
+
+    def __init__(self, tokenizer: WordTokenizer, held: HeldText, raw: bool | None) -> None:
+        super().__init__(tokenizer, held)
+        self._raw = raw
+
+    def _split(self, text: str, final: bool) -> list[str]:
+        # Some rules look for a space, and a tab should do as well.
+        text, tokens = text.replace("\t", " "), []
+        blocks = self._cut(text, final, MAX_BLOCK, r"(?<=[^\W\d_]) [^\W\d_]", r"\s")
+        rest, self._rest = self._rest, ""
+        for block in blocks:
+            tokenised = self._tokenised or not _ONLY_IN_TOKENISED.isdisjoint(block.split())
+            known = all(word in self._tokenizer.ids for word in block.split())
+            if not self._raw and tokenised and (known or JOINERS.keys() & block.split()):
+                tokens += super()._split(block, True)
+            else:
+                tokens += self._tokenizer.split(block, normalize=True)
+        self._rest = rest
+        return tokens
 
 
 class _WordDecoder(Decoder):
-    """Writes text in the form that the vocabulary's encoder takes by default."""
+    """Writes each word as it comes. Moses would join the whole line again for every word."""
 
-    def __init__(self, tokenizer: WordTokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._joiner = MosesJoiner(tokenizer.language) if tokenizer.raw else _SpaceJoiner()
-        self._in_line = False
+    def __init__(self, tokenizer: WordTokenizer, as_prose: bool) -> None:
+        super().__init__(())
+        self._tokenizer, self._as_prose = tokenizer, as_prose
+        self._in_line, self._space, self._last = False, "", ""
+        self._open_quotes: set[str] = set()
 
     def feed(self, token: int) -> str:
-        tokenizer = self._tokenizer
-        word = tokenizer.table.symbols[checked_id(token, tokenizer.vocab_size)]
+        word = self._tokenizer.token_of(token)
         # lm1b has one mark for both ends of a line.
-        opens = word == tokenizer.line_start and not self._in_line
-        self._in_line = opens or word != tokenizer.line_end
-        if opens:
-            return ""
-        return self._joiner.feed(word) if self._in_line else self._joiner.end_line() + "\n"
+        opens = word == self._tokenizer.line_start and not self._in_line
+        self._in_line = opens or word != self._tokenizer.line_end
+        if opens or not self._in_line:
+            self._space, self._open_quotes = "", set()
+            return "" if opens else "\n"
+        before, self._space, last, self._last = self._space, " ", self._last, word
+        if not self._as_prose or word.isalnum():
+            return before + word
+        if word in JOINERS:
+            self._space = ""
+            return JOINERS[word]
+        is_quote = word == '"' or (word == "'" and not last.endswith("s"))
+        if word in self._open_quotes:
+            self._open_quotes.remove(word)
+            return word
+        if is_quote:
+            self._open_quotes.add(word)
+        if is_quote or _OPENS.fullmatch(word):
+            self._space = ""
+        elif word == "'" or _CLOSES.fullmatch(word):
+            return word
+        return before + word
 
-    def finish(self) -> str:
-        return self._joiner.end_line()
+
+@lru_cache
+def _moses(language: str) -> tuple[Any, Any]:
+    sacremoses = optional.require("sacremoses", "splitting words from their punctuation")
+    return sacremoses.MosesPunctNormalizer(language), sacremoses.MosesTokenizer(language)
 
 
-class _SpaceJoiner:
-    _space = ""
-
-    def feed(self, word: str) -> str:
-        text, self._space = self._space + word, " "
-        return text
-
-    def end_line(self) -> str:
-        self._space = ""
-        return ""
+def _as_in_treebank(words: list[str], ids: dict[str, int]) -> list[str]:
+    """The Penn Treebank has no punctuation, writes "do n't", and has one token for all numbers."""
+    text = " ".join(words).replace("n 't", " n't")
+    text = re.sub(r"(?<!\S)\d[\d.,]*(?!\S)", "N" if "N" in ids else "n", text)
+    return [word for word in text.split() if word in ids or any(map(str.isalnum, word))]
