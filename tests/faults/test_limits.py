@@ -181,15 +181,14 @@ def test_an_id_file_that_claims_more_than_it_holds_or_has_too_many_rows(bundle):
 @needs_linux
 @pytest.mark.parametrize("member", ["state.json", "mem_k_00"])
 def test_a_state_that_would_unpack_to_too_much(bundle, member):
-    run("generate", bundle, "--prompt", "The", "--max-tokens", 0, "--save-state", "s")
     with (
-        zipfile.ZipFile("s") as old,
+        zipfile.ZipFile(Path(__file__).parents[1] / "compatibility/v2/stream.state") as old,
         zipfile.ZipFile("big", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as new,
     ):
         for name in old.namelist():
             new.writestr(name, bytes(64 * MIB) if name == member else old.read(name))
     line = capped_refusal("generate", bundle, "--load-state", "big", headroom=48 * MIB)
-    assert "too large" in line or "wrong size" in line
+    assert "too large" in line
 
 
 @needs_linux

@@ -165,6 +165,8 @@ class _SubwordDecoder(Decoder):
     def finish(self) -> str:
         before, both = self._text(self._given), self._text(self._given + self._held)
         text = both[len(before) :] if both.startswith(before) else self._text(self._held)
+        if not self._given and len(self._held) > 1:  # the first token may end a character
+            text = text.lstrip("\ufffd")
         self._given, self._held = self._held, []
         return text
 
