@@ -115,8 +115,8 @@ def bench(
     """
     from txl_export.bench import plot_bench, run_benchmark
     from txl_export.bundle import Bundle
+    from txl_export.cli.context import read_tokens
     from txl_export.cli.destinations import check_destinations
-    from txl_export.cli.tokens import read_tokens
     from txl_export.storage.atomic import new_file
     from txl_export.storage.figures import check_picture
 

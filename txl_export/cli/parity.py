@@ -74,8 +74,8 @@ def parity(
       memory         The worst state's RMS error, over the memory's RMS.
     """
     from txl_export.bundle import Bundle
+    from txl_export.cli.context import read_tokens
     from txl_export.cli.destinations import check_destinations
-    from txl_export.cli.tokens import read_tokens
     from txl_export.parity import check_parity, plot_parity
     from txl_export.storage.figures import check_picture
 

@@ -16,7 +16,6 @@ from txl_export.bundle.weights import SCALES, Weights, ties
 from txl_export.errors import InputError
 from txl_export.export import folding
 from txl_export.export.fused import write_fused
-from txl_export.export.graphs import write_graphs
 from txl_export.model.reference import TransformerXL, quantization
 
 _LAYER_MATRICES = ("project", "key", "value", "output", "expand", "contract")
@@ -34,22 +33,22 @@ def write_model(
     if target == "cpu":
         (folder / files.WEIGHTS).unlink()
     else:
+        from txl_export.export.graphs import write_graphs  # only this needs onnx
+
         write_graphs(contract, weights, folder)
 
 
 def write_weights(model: TransformerXL, contract: Contract, path: Path) -> Weights:
-    """Writes each layer as it is folded, so that export never holds a second copy of the model."""
-
-    def stored() -> Iterator[tuple[str, NDArray[Any]]]:
-        for scope, tensors in _folded(model, contract):
-            for name, tensor in tensors.items():
-                parts = _rounded(contract, scope, name, tensor.detach())
-                yield from zip(
-                    (scope + name, scope + name + SCALES), map(_array, parts), strict=False
-                )
-
-    write_tensors(path, stored(), {})
+    write_tensors(path, ((name, _array(x)) for name, x in stored_tensors(model, contract)), {})
     return Weights.read(contract, path)
+
+
+def stored_tensors(model: TransformerXL, contract: Contract) -> Iterator[tuple[str, Tensor]]:
+    """Yields each layer as it is folded, so that export never holds a second copy of the model."""
+    for scope, tensors in _folded(model, contract):
+        for name, tensor in tensors.items():
+            parts = _rounded(contract, scope, name, tensor.detach())
+            yield from zip((scope + name, scope + name + SCALES), parts, strict=False)
 
 
 def _folded(model: TransformerXL, contract: Contract) -> Iterator[tuple[str, folding.Tensors]]:
