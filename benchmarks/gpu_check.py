@@ -43,11 +43,15 @@ class Outcome:
 
 
 def quick_steps() -> list[Step]:
-    """Those that need only torch, Triton and NumPy."""
-    needs = ("backend fused-cuda",)
+    """Returns those that need only torch, Triton and NumPy. PyTorch brings cuda-bindings."""
+    needs = "backend fused-cuda", "torch"
     return [
         Step("Kernel against float64", "benchmarks.kernel_check", needs),
-        Step("Kernel against eager and SDPA", "benchmarks.kernel_speed", needs),
+        Step(
+            "Kernel against eager and SDPA",
+            "benchmarks.kernel_speed",
+            (*needs, "backend eager-cuda"),
+        ),
         Step("fused-cuda against the reference, and its speed", "benchmarks.fused_cuda", needs),
     ]
 
@@ -55,13 +59,7 @@ def quick_steps() -> list[Step]:
 def sanitizer_steps() -> list[Step]:
     needs, under = ("backend fused-cuda", _SANITIZER), f"{_SANITIZER} --error-exitcode 9"
     return [
-        # Without PyTorch's cache each tensor is an allocation of its own, whose bounds are checked.
-        Step(
-            "Kernel, sanitized",
-            "benchmarks.kernel_check",
-            needs,
-            under=f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 {under}",
-        ),
+        Step("Kernel, sanitized", "benchmarks.kernel_check", needs, under=under),
         Step("fused-cuda, sanitized", "benchmarks.fused_cuda --no-timing", needs, under=under),
     ]
 
@@ -69,7 +67,7 @@ def sanitizer_steps() -> list[Step]:
 def steps() -> list[Step]:
     export, tests = (
         f"Export {WORKLOAD} in fp16",
-        f"pytest -q tests/gpu -m gpu --junitxml {_TEST_RESULTS}",
+        f"pytest -q tests/gpu/check_real_gpu.py --junitxml {_TEST_RESULTS}",
     )
     bench = "txl_export bench {work}/bundle --batch 1,32 --steps 200 --no-cold-start"
     planned = [
@@ -100,7 +98,7 @@ def steps() -> list[Step]:
 
 
 def gaps_of(diagnosis: Diagnosis) -> dict[str, str | None]:
-    """Why each capability is missing, or None where it works."""
+    """Returns why each capability is missing, or None where it works."""
     gaps = {c.name: None if c.works else f"{c.problem}; {c.remedy}" for c in diagnosis.capabilities}
     gaps[_SANITIZER] = (
         None
@@ -111,7 +109,7 @@ def gaps_of(diagnosis: Diagnosis) -> dict[str, str | None]:
 
 
 def run_steps(planned: Sequence[Step], known: Mapping[str, str | None]) -> list[Outcome]:
-    """Each in a process of its own, so that a crash costs only that step and those that need it."""
+    """Runs each in a process of its own, so that a crash costs only that step and those that need it."""
     gaps, outcomes = dict(known), []
     with tempfile.TemporaryDirectory(prefix="txl-gpu-check-") as work:
         for step in planned:
@@ -132,9 +130,14 @@ def _run(step: Step, work: str) -> Outcome:
     command = [*step.under.split(), sys.executable, "-m", *words]
     try:
         ended = subprocess.run(
-            command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-            text=True, errors="replace", timeout=_SECONDS_FOR_A_STEP,
-        )  # fmt: skip
+            command,
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS_FOR_A_STEP,
+        )
     except subprocess.TimeoutExpired:
         return Outcome(step, "FAILED", f"It didn't end in {_SECONDS_FOR_A_STEP} seconds.")
     lines = ended.stdout.splitlines()[-_LINES_KEPT:]

@@ -1,41 +1,38 @@
-"""Compares the kernel on a GPU with its formula in float64. It needs only torch, Triton and NumPy.
+"""Compares the attention kernels on a GPU with their formula in float64.
 
 python -m benchmarks.kernel_check
 """
 
-import functools
-import itertools
 import sys
+from collections.abc import Sequence
 
-import torch
-
-from benchmarks.kernel_cases import assert_matches_formula, random_case
-from txl_export.backends.cuda.kernels.jit import relative_attention
-
-PRECISIONS = ("fp32", "fp16", "bf16")
-SEEDS = range(15)  # seed s has head size s % 5, so with precision s % 3 these cover every pair
+from benchmarks.kernel_cases import assert_matches_formula, random_case, run
+from txl_export.backends.cuda.attention import Program, why_no_attention
+from txl_export.backends.cuda.compiler import AMPERE
+from txl_export.backends.cuda.device import Device
 
 
-def check_case(seed: int, precision: str, device: str = "cuda") -> None:
-    geometry, operands, multiprocessors = random_case(seed, precision)
-    on_device = {name: tensor.to(device) for name, tensor in operands.items()}
-    attend = functools.partial(relative_attention, geometry, multiprocessors=multiprocessors)
-    assert_matches_formula(geometry, on_device, attend)
-
-
-def main() -> int:
-    misses = 0
-    for seed, precision in zip(SEEDS, itertools.cycle(PRECISIONS)):
+def main(seeds: Sequence[int] = range(15)) -> int:
+    device, matches = Device(), []
+    for seed in seeds:
+        case, sm = random_case(seed), device.gpu.sm
+        if why_no_attention(case.spec.d_head, sm) or (
+            case.spec.dtype == "bfloat16" and sm < AMPERE
+        ):
+            continue
+        operands = case.operands(seed)
         try:
-            check_case(seed, precision)
+            assert_matches_formula(
+                case.spec, operands, run(device, Program.compile(case.spec, sm), operands)
+            )
         except AssertionError as error:
-            misses += 1
-            print(f"{precision}, seed {seed}: {' '.join(str(error).split())}", flush=True)
-    print(f"{len(SEEDS) - misses} of {len(SEEDS)} cases match, on {torch.cuda.get_device_name()}")
-    return int(misses > 0)
+            print(f"{case}: {' '.join(str(error).split())}", flush=True)
+            matches.append(False)
+        else:
+            matches.append(True)
+    print(f"{sum(matches)} of {len(matches)} cases match, on {device.gpu.name}")
+    return int(not (matches and all(matches)))
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        raise SystemExit("PyTorch sees no CUDA device; run this on a machine with an NVIDIA GPU")
     sys.exit(main())

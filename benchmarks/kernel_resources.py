@@ -1,30 +1,29 @@
-"""Compiles the kernel for every chip, and lists what each build uses. It needs no GPU.
+"""Compiles a model's kernels for every chip, and lists what each one uses. It needs no GPU.
 
-python -m benchmarks.kernel_resources
+python -m benchmarks.kernel_resources [PRESET] [PRECISION]
 """
 
+import argparse
+import functools
 import itertools
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import triton
 
-from benchmarks.kernel_cases import geometry_of
-from txl_export.backends.cuda.kernels.binary import Kernel
-from txl_export.backends.cuda.kernels.compiler import compile_kernel
-from txl_export.backends.cuda.kernels.schedule import Variant
+from txl_export.backends.cuda import attention
+from txl_export.backends.cuda.compiler import CHIPS, Kernel, KernelSpec, compile_kernel
+from txl_export.backends.cuda.head import head_kernels
+from txl_export.backends.cuda.weights import ring_contract
+from txl_export.bundle import Contract
+from txl_export.bundle.contract import Precision
+from txl_export.bundle.operator import AttentionSpec
 from txl_export.model import ModelConfig
 from txl_export.resources import PRESETS
 from txl_export.storage.jsonfile import read_json
-
-# The most that one block may ask for, from the CUDA programming guide's table of compute capabilities.
-SHARED_LIMITS = {
-    sm: kib * 1024 for sm, kib in {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 120: 99}.items()
-}
-PRESET_OF_HEAD = {41: "wt103-standard", 64: "wt103-base", 80: "lm1b-large", 128: "enwik8-large"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,20 @@ def preset(name: str) -> ModelConfig:
     return ModelConfig.from_dict(read_json(PRESETS)[name])
 
 
+def kernels_of(config: ModelConfig, precision: Precision, sm: int) -> list[KernelSpec]:
+    """Returns the kernels that depend on a model's sizes. The layers' products depend on none."""
+    contract = replace(Contract.default(config), precision=precision)
+    if precision == "bf16" and sm < 80:
+        return []
+    specs = [*head_kernels(contract).values(), *head_kernels(contract, config.norm_eps).values()]
+    if not attention.why_no_attention(config.d_head, sm):
+        specs += attention.kernel_specs(AttentionSpec.of(ring_contract(contract)))
+    return list(dict.fromkeys(specs))
+
+
+@functools.cache
 def resources_of(kernel: Kernel) -> Resources:
+    """Reads what `ptxas` recorded in the cubin."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernel.cubin"
         cubin.write_bytes(kernel.cubin)
@@ -50,23 +62,23 @@ def resources_of(kernel: Kernel) -> Resources:
         registers=used["REG"],
         spilled_bytes=used["STACK"] + used["LOCAL"],
         shared_bytes=used["SHARED"] + kernel.shared_bytes,
-        tensor_cores=bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.ptx)),
+        tensor_cores="mma.sync" in kernel.ptx,
     )
 
 
 def main() -> None:
-    print(
-        "| Precision | Head | Kernel | SM | Registers | Spilled bytes | Shared bytes | Tensor cores |"
-    )
-    print("|---" * 8 + "|")
-    variants: tuple[Variant, ...] = ("wide", "narrow", "alone")
-    for precision, head, variant, sm in itertools.product(
-        ("fp16", "bf16", "fp32"), PRESET_OF_HEAD, variants, SHARED_LIMITS
-    ):
-        geometry = geometry_of(preset(PRESET_OF_HEAD[head]), precision)
-        used = resources_of(compile_kernel(geometry, variant, sm))
-        cells = precision, head, variant, sm, *vars(used).values()
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("preset", nargs="?", default="wt103-base")
+    parser.add_argument("precision", nargs="?", default="fp16")
+    options = parser.parse_args()
+    print("| SM | Kernel | Tile | Registers | Spilled bytes | Shared bytes | Tensor cores |")
+    print("|---" * 7 + "|")
+    for sm in CHIPS:
+        for spec in kernels_of(preset(options.preset), options.precision, sm):
+            kernel = compile_kernel(spec, sm)
+            names = sm, kernel.name, f"{kernel.rows} by {kernel.columns}"
+            cells = itertools.chain(names, vars(resources_of(kernel)).values())
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,25 +3,23 @@
 python -m benchmarks.kernel_speed
 """
 
-import functools
 import itertools
+import statistics
 import sys
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.kernel_cases import (
-    TOLERANCES,
-    Operands,
-    expected_outputs,
-    geometry_of,
-    random_operands,
-)
+from benchmarks.kernel_cases import TOLERANCES, Case, Operands, expected_outputs, run
 from benchmarks.kernel_resources import preset
-from txl_export.backends.cuda.kernels.jit import relative_attention
-from txl_export.bundle.operator import Geometry
+from txl_export.backends.cuda.attention import Program
+from txl_export.backends.cuda.device import Device
+from txl_export.bundle import Contract
+from txl_export.bundle.operator import AttentionSpec
 from txl_export.model.reference.attention import relative_shift
 
 WORKLOADS = ("wt103-base", "wt103-large")
@@ -29,23 +27,23 @@ BATCHES = (1, 32)
 RIVALS = ("kernel", "eager", "sdpa")
 
 
-def baselines(geometry: Geometry, x: Operands) -> dict[str, Callable[[], Tensor]]:
-    """The same attention in PyTorch, for full rows whose memory is full.
+def baselines(spec: AttentionSpec, x: Operands) -> dict[str, Callable[[], Tensor]]:
+    """Returns the same attention in PyTorch, for full rows whose memory is full.
 
     Keys are put in time order and the mask is made beforehand, so that neither is timed.
     """
     length, seen, device = x["query"].shape[1], int(x["seen"][0]), x["query"].device
-    places = torch.arange(seen - geometry.mem_len, seen, device=device) % (geometry.capacity - 1)
+    places = torch.arange(seen - spec.mem_len, seen, device=device) % (spec.capacity - 1)
     q = x["query"].transpose(1, 2).contiguous()
     k, v = (
         torch.cat([x[f"{n}_ring"][x["slots"][:, 0]][:, :, places], x[n].transpose(1, 2)], 2)
         for n in ("key", "value")
     )
     j = torch.arange(k.shape[2], device=device)
-    falling = j.flip(0).clamp(max=geometry.clamp)
+    falling = j.flip(0).clamp(max=x["positions"].shape[1] - 1)
     r, bias = x["positions"][:, falling].mT.contiguous(), x["position_bias"][:, None, falling]
     distance = j[-length:, None] - j
-    masked = (distance < 0) | (distance > geometry.window)
+    masked = (distance < 0) | (distance > spec.window)
 
     def position_bias() -> Tensor:
         return relative_shift(q @ r + bias).masked_fill(masked, -torch.inf)
@@ -60,7 +58,7 @@ def baselines(geometry: Geometry, x: Operands) -> dict[str, Callable[[], Tensor]
 
 
 def microseconds(attend: Callable[[], Tensor]) -> float:
-    """In a CUDA graph, so that no rival pays for Python's launches."""
+    """Times it in a CUDA graph, so that no rival pays for Python's launches."""
     from triton.testing import do_bench_cudagraph
 
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -70,30 +68,51 @@ def microseconds(attend: Callable[[], Tensor]) -> float:
 
 
 def measure(
-    geometry: Geometry, batch: int, length: int, multiprocessors: int, device: str = "cuda"
+    device: Device, case: Case, torch_device: str = "cuda", repeats: int = 50
 ) -> dict[str, tuple[float, float]]:
-    """Each rival's time, and its largest error in the last row."""
-    operands = random_operands(geometry, length, [length] * batch, [3 * geometry.mem_len] * batch)
+    """Returns each rival's microseconds, and its largest error in the last row."""
+    operands, program, times = case.operands(), Program.compile(case.spec, device.gpu.sm), []
+    for name in ("key_ring", "value_ring"):  # the rivals read a key or two that they then mask
+        operands[name] = operands[name].nan_to_num()
     last_row = {k: t if "position" in k or "ring" in k else t[-1:] for k, t in operands.items()}
-    expected = expected_outputs(geometry, last_row)[0]
-    x = {name: tensor.to(device) for name, tensor in operands.items()}
-    rivals = {"kernel": functools.partial(relative_attention, geometry, x, multiprocessors)}
-    results = {}
-    for name, attend in (rivals | baselines(geometry, x)).items():
-        error = float((attend()[-1:].cpu().double() - expected).abs().max())
-        results[name] = microseconds(attend), error
-    return results
+    expected = expected_outputs(case.spec, last_row)["attended"]
+
+    def timed(*arguments: Any) -> None:
+        def repeated() -> None:
+            for _ in range(repeats):
+                program.enqueue(*arguments)
+
+        program.enqueue(*arguments)
+        replay = device.capture(repeated)
+        for _ in range(repeats):
+            with device.timed():
+                replay()
+            times.append(1e6 * device.timed_seconds() / repeats)
+
+    def error(attended: Tensor) -> float:
+        return float((attended[-1:].cpu().double() - expected).abs().max())
+
+    ours = run(device, program, operands, timed)["attended"]
+    rivals = baselines(case.spec, {name: t.to(torch_device) for name, t in operands.items()})
+    results = {name: (microseconds(attend), error(attend())) for name, attend in rivals.items()}
+    return {"kernel": (statistics.median(times), error(ours)), **results}
 
 
 def main() -> int:
-    gpu, passed = torch.cuda.get_device_properties(0), True
-    print(f"One layer's attention in fp16 on {gpu.name}: median microseconds (largest error)\n")
+    device, passed = Device(), True
+    print(
+        f"One layer's attention in fp16 on {device.gpu.name}: median microseconds (largest error)\n"
+    )
     print("| Workload | Batch | Length |", " | ".join(RIVALS), "| sdpa / kernel |")
     print("|---" * 7 + "|")
     for workload, batch in itertools.product(WORKLOADS, BATCHES):
         config = preset(workload)
+        spec = AttentionSpec.of(replace(Contract.default(config), precision="fp16"))
         for length in (config.segment_len, 1):
-            results = measure(geometry_of(config, "fp16"), batch, length, gpu.multi_processor_count)
+            ages, distances = [3 * config.mem_len] * batch, config.clamp_len + 1
+            results = measure(
+                device, Case(spec, length, [length] * batch, ages, distances=distances)
+            )
             cells = ["{:.1f} ({:.0e})".format(*results[name]) for name in RIVALS]
             (kernel_time, error), (sdpa_time, _) = results["kernel"], results["sdpa"]
             right = error <= TOLERANCES["float16"]
@@ -104,6 +123,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        raise SystemExit("PyTorch sees no CUDA device; run this on a machine with an NVIDIA GPU")
     sys.exit(main())

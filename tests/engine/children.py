@@ -6,12 +6,14 @@ import sys
 import time
 from unittest import mock
 
+from txl_export.bundle.weights import Weights
 from txl_export.tensorrt import builder, graph
 from txl_export.tensorrt.manifest import PLAN
 
 
-def forget_the_plugin(job, progress):
-    with mock.patch("txl_export.tensorrt.plugin.register"):
+def leave_the_plugin_out(job, progress):
+    native = graph.whole_graph(job.bundle.contract, Weights.of(job.bundle))
+    with mock.patch.object(graph, "whole_graph", return_value=native):
         builder.run_build(job, progress)
 
 
@@ -36,8 +38,10 @@ def mismatch_the_profile(job, progress):
 
 
 def corrupt_the_graph(job, progress):
-    corrupt = graph.engine_graph(job.bundle).replace(b"Softmax", b"Softmix")
-    with mock.patch.object(graph, "engine_graph", return_value=corrupt):
+    sound = graph.whole_graph(job.bundle.contract, Weights.of(job.bundle))
+    with mock.patch.object(
+        graph, "whole_graph", return_value=sound.replace(b"Softmax", b"Softmix")
+    ):
         builder.run_build(job, progress)
 
 
@@ -91,7 +95,7 @@ def build_twice_as_tensorrt(job, progress):
 
     sys.modules["tensorrt"] = tensorrt_rtx
     with (
-        mock.patch("txl_export.tensorrt.libraries._OLDEST_TENSORRT", (1, 0)),
+        mock.patch("txl_export.tensorrt.libraries.OLDEST_TENSORRT", (1, 0)),
         mock.patch.object(polygraphy, "CreateConfig", wraps=polygraphy.CreateConfig) as create,
     ):
         builder.run_build(job, progress)

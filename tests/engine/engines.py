@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from tests.bundles import scratch_folder, tiny_bundle
+from tests.bundles import scratch_folder
+from tests.gpu.models import bundle_of
 from txl_export.optional import installed
 from txl_export.tensorrt.manifest import BODY, PLAN, Engine
 from txl_export.tensorrt.profiles import BuildProfile
@@ -18,28 +19,27 @@ needs_rtx = pytest.mark.skipif(
     reason="needs TensorRT-RTX, Polygraphy and Triton",
 )
 
-# Tables that are large enough to be quantized, and sizes that TensorRT wants padded.
-QUANTIZED = {"vocab_size": 2100, "cutoffs": (1025,), "n_layers": 1, "d_inner": 70}
-
 # What each engine was built from, by its plan's bytes, for the stand-in that can't read a plan.
 ORIGINS = {}
 
 
-def built(attention="native", parts="all", **options):
-    """A bundle and its build's result, both read-only. `options` are `tiny_bundle`'s."""
-    return _built(tiny_bundle(**options)[0], attention, parts, bool(options))
+def built(attention="native", model="plain", precision="fp32", sm=86):
+    """A bundle and its build's result, both read-only."""
+    return _built(attention, model, precision, sm)
 
 
 @functools.cache
-def _built(bundle, attention, parts, one_profile):
-    profile = BuildProfile(one_token_profile=not one_profile)  # each profile costs a build
+def _built(attention, model, precision, sm):
+    bundle = bundle_of(model, precision)
+    # Each profile costs a build, so only the first engine has two.
+    profile = BuildProfile(
+        one_token_profile=(attention, model, precision) == ("native", "plain", "fp32")
+    )
     with mock.patch(
         "txl_export.tensorrt.target.find_gpu", return_value=None
-    ):  # not even a stand-in
-        result = build_engine(
-            bundle, scratch_folder(), attention=attention, sm=86, parts=parts, profile=profile
-        )
-    for name in {PLAN, BODY} & result.engine.files.keys():
+    ):  # nor a simulated one
+        result = build_engine(bundle, scratch_folder(), attention=attention, sm=sm, profile=profile)
+    for name in (PLAN, BODY):
         ORIGINS[result.engine.files[name].read_bytes()] = bundle, result.engine, name == PLAN
     return bundle, result
 

@@ -9,16 +9,17 @@ import sys
 import psutil
 import pytest
 
-from tests.bundles import tiny_bundle
 from tests.cli.running import refusal, run
 from tests.engine import children
-from tests.engine.engines import QUANTIZED, built, copy_of, needs_rtx
-from tests.tiny import XLNET
-from txl_export import CheckError, InputError, UnavailableError, build_engine
-from txl_export.tensorrt.manifest import Engine, Shapes
+from tests.engine.engines import built, copy_of, needs_rtx
+from tests.gpu.models import bundle_of
+from txl_export import BuildProfile, CheckError, InputError, UnavailableError, build_engine
+from txl_export.bundle.manifest import write_sealed
+from txl_export.tensorrt.manifest import FORMAT, Engine, Shapes
 from txl_export.workflows import build
 
 pytestmark = needs_rtx
+ONE_PROFILE = BuildProfile(one_token_profile=False)
 
 
 def test_a_native_engine_says_what_it_takes_and_that_it_is_not_verified():
@@ -42,49 +43,16 @@ def test_a_native_engine_says_what_it_takes_and_that_it_is_not_verified():
     assert b"RelativeAttention" not in plan
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "fp16"}, {"precision": "bf16"}], ids=str)
-def test_a_plugin_engine_has_one_plugin_in_each_layer_and_carries_its_kernels(options):
-    from txl_export.backends.cuda.kernels.compiler import compile_program
-    from txl_export.bundle.operator import Geometry
-
-    bundle, result = built("plugin", **options)
-    manifest = result.engine.manifest
-    assert manifest.plugin_layers == bundle.contract.config.n_layers == 2
-    assert (manifest.precision, manifest.needs_python) == (options.get("precision", "fp32"), True)
-    kernels = compile_program(Geometry.of(bundle.contract), 86).pack()
-    assert result.engine.file.read_bytes().count(kernels) == 2 * len(manifest.profiles)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"precision": "bf16"},
-        QUANTIZED | {"precision": "int4"},
-        {"memory": "hidden"},
-        {"input_kind": "embeddings", "output_kind": "hidden"},
-        XLNET | {"output_kind": "hidden"},
-    ],
-    ids=str,
-)
-def test_every_kind_of_bundle_builds(options):
-    bundle, result = built(**options)
-    engine, contract = result.engine, bundle.contract
-    assert engine.manifest.precision == contract.precision
-    plan = engine.file.read_bytes()
-    assert all(spec.name.encode() in plan for spec in contract.inputs + contract.outputs)
-    assert ("nll" in [spec.name for spec in engine.outputs]) == (contract.output == "log_probs")
-
-
-def test_a_body_alone_has_no_whole_engine_to_give():
-    engine = built(parts="body", output_kind="hidden")[1].engine
+def test_a_body_alone_has_no_whole_engine_to_give(tmp_path):
+    engine = build_engine(bundle_of("vectors"), tmp_path, parts="body", profile=ONE_PROFILE).engine
     assert (list(engine.files), engine.inputs) == (["body.engine", "kernels.bin"], [])
     with pytest.raises(InputError, match="--parts whole"):
         engine.whole_file()
 
 
 def test_auto_without_a_gpu_builds_native_and_prints_the_command_that_verifies_it(tmp_path):
-    bundle, output = tiny_bundle()[0], tmp_path / "my engine é"
-    result = run("build", bundle.folder, "-o", output, "--max-batch", 1)
+    bundle, output = bundle_of(), tmp_path / "my engine é"
+    result = run("build", bundle.folder, "-o", output, "--max-batch", 1, "--parts", "whole")
     assert "not verified" in result.stdout
     assert f"txl-export parity {bundle.folder} --engine '{output}'" in result.stdout
     assert "Attention is native: choosing the plugin takes a timing" in result.stderr
@@ -97,7 +65,7 @@ def test_json_counts_the_plugin_layers_and_force_replaces_an_engine(tmp_path):
     copy_of(old.engine, tmp_path)
     arguments = "build", bundle.folder, "-o", tmp_path, "--attention", "plugin", "--sm", 86
     assert "give --force" in refusal(*arguments)
-    document = json.loads(run(*arguments, "--force", "--json").stdout)
+    document = json.loads(run(*arguments, "--force", "--json", "--parts", "whole").stdout)
     assert (document["plugin_layers"], document["verified"]) == (2, False)
     assert document["verify_command"] in document["verification"]
     assert Engine(tmp_path).attention == "plugin"
@@ -112,44 +80,38 @@ def test_force_spares_a_folder_with_other_files(tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_an_older_chip_gets_native_attention_with_the_reason_and_reports_progress(tmp_path):
-    stages = []
+def test_without_triton_only_the_whole_engine_is_built_and_progress_is_reported(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("txl_export.backends.cuda.compiler.installed", lambda module: False)
+    stages, folder = [], str(bundle_of("plain", "fp16").folder)
     result = build_engine(
-        str(tiny_bundle(precision="fp16")[0].folder),
-        tmp_path,
-        sm=75,
-        progress=lambda *stage: stages.append(stage),
+        folder, tmp_path, sm=75, profile=ONE_PROFILE, progress=lambda *stage: stages.append(stage)
     )
-    assert (result.engine.attention, result.engine.manifest.sm) == ("native", 75)
-    assert "needs SM 80 (Ampere) or later, not SM 75" in result.notes[0]
-    assert result.notes[1].startswith("Only the whole engine was built")
+    assert (list(result.engine.files), result.engine.manifest.sm) == (["model.engine"], 75)
+    assert result.notes == [
+        "Attention is native: compiling our kernels needs Triton.",
+        "Only the whole engine was built: compiling our kernels needs Triton.",
+    ]
     assert stages[0] == ("native attention: parsing", 0, 1)
     assert len(stages) > 1
 
 
 @pytest.mark.parametrize(
-    ("options", "arguments", "status", "cause"),
+    ("precision", "arguments", "status", "cause"),
     [
-        (
-            {"precision": "fp16"},
-            "--attention plugin --sm 75",
-            2,
-            "not SM 75; give --attention native",
-        ),
-        ({"memory": "hidden"}, "--attention plugin", 2, "has --memory hidden"),
-        (XLNET | {"output_kind": "hidden"}, "--attention plugin", 2, "this model is bidirectional"),
-        ({"precision": "bf16"}, "--sm 75", 2, "no bf16 arithmetic"),
-        ({}, "--sm 8", 2, "sm is 8"),
-        ({}, "--sm 73", 2, "doesn't build for SM 73; give one of 75, 80"),
-        ({}, "--opt-length 9", 2, "over the maximum of 8"),
-        ({}, "--timing-cache timings", 2, "drop --timing-cache"),
-        ({}, "--attention plugin --aot", 3, "no ahead-of-time plugins"),
-        ({}, "--sm 75", 2, "export with --precision fp16"),
-        ({}, "--library tensorrt", 3, "builds only for the GPU that it runs on"),
+        ("bf16", "--sm 75", 2, "no bf16 arithmetic"),
+        ("fp32", "--profile jetson", 2, "doesn't build for SM 87"),
+        ("fp32", "--sm 8", 2, "sm is 8"),
+        ("fp32", "--sm 73", 2, "doesn't build for SM 73; give one of 75, 80"),
+        ("fp32", "--opt-length 9", 2, "over the maximum of 8"),
+        ("fp32", "--timing-cache timings", 2, "drop --timing-cache"),
+        ("fp32", "--sm 75", 2, "export with --precision fp16"),
+        ("fp32", "--library tensorrt", 3, "builds only for the GPU that it runs on"),
     ],
 )
-def test_what_cannot_be_built_is_refused(tmp_path, options, arguments, status, cause):
-    command = "build", tiny_bundle(**options)[0].folder, "-o", tmp_path / "engine"
+def test_what_cannot_be_built_is_refused(tmp_path, precision, arguments, status, cause):
+    command = "build", bundle_of("plain", precision).folder, "-o", tmp_path / "engine"
     assert cause in refusal(*command, *arguments.split(), status=status)
     assert not list(tmp_path.iterdir())
 
@@ -157,7 +119,7 @@ def test_what_cannot_be_built_is_refused(tmp_path, options, arguments, status, c
 @pytest.mark.parametrize(
     ("child", "attention", "failure", "message"),
     [
-        (children.forget_the_plugin, "plugin", CheckError, "made 0 plugin layers, not 2"),
+        (children.leave_the_plugin_out, "plugin", CheckError, "made 0 plugin layers, not 2"),
         (children.mismatch_the_profile, "native", InputError, "profile doesn't fit the graph"),
         (children.abort, "native", UnavailableError, r"on SIGABRT \(out of tactics\)"),
         (children.corrupt_the_graph, "native", UnavailableError, "can't parse this fp32 graph"),
@@ -168,14 +130,16 @@ def test_a_build_that_goes_wrong_says_why_and_leaves_nothing(
 ):
     monkeypatch.setattr(build, "run_build", child)
     with pytest.raises(failure, match=message):
-        build_engine(tiny_bundle()[0], tmp_path / "engine", attention=attention, sm=86)
+        build_engine(
+            bundle_of(), tmp_path / "engine", attention=attention, sm=86, profile=ONE_PROFILE
+        )
     assert not list(tmp_path.iterdir())
 
 
 _BUILD_AND_WAIT = """
 import sys
 from tests.engine import children
-from txl_export.tensorrt import build
+from txl_export.workflows import build
 build.run_build = children.write_half_and_wait
 build.build_engine(*sys.argv[1:], force=True, progress=lambda *stage: print(flush=True))
 """
@@ -202,13 +166,12 @@ def test_a_killed_build_leaves_the_old_engine_and_no_builder(tmp_path):
 def test_tensorrts_own_path_saves_a_timing_cache_and_loads_it(tmp_path):
     """TensorRT doesn't build without a GPU, so TensorRT-RTX plays its part."""
     from txl_export.tensorrt.builder import BuildJob
-    from txl_export.tensorrt.child import run_in_child
-    from txl_export.tensorrt.profiles import BuildProfile
+    from txl_export.tensorrt.libraries import run_isolated
     from txl_export.tensorrt.target import Target
 
     cache, target = tmp_path / "timings", Target("tensorrt", 86, "A GPU")
-    job = BuildJob(tiny_bundle()[0], tmp_path, target, "native", False, BuildProfile(), cache)
-    loaded = run_in_child(children.build_twice_as_tensorrt, job, "tensorrt_rtx", lambda *_: None)
+    job = BuildJob(bundle_of(), tmp_path, target, "native", ONE_PROFILE, cache)
+    loaded = run_isolated("tensorrt_rtx", children.build_twice_as_tensorrt, job, progress=print)
     assert loaded == [None, str(cache)]
     assert cache.stat().st_size
     assert Engine(tmp_path).manifest.library == "tensorrt"
@@ -243,8 +206,18 @@ def test_a_damaged_engine_is_named_before_any_gpu_is_needed(tmp_path, name, dama
 
 def test_an_engine_needs_its_own_bundle_and_a_gpu(tmp_path):
     bundle, result = built()
-    other, engine = tiny_bundle(precision="fp16")[0], result.engine.folder
+    other, engine = bundle_of("plain", "fp16"), result.engine.folder
     assert "built from another bundle" in refusal("parity", other.folder, "--engine", engine)
     assert "is not an engine" in refusal("parity", bundle.folder, "--engine", tmp_path)
     line = refusal("parity", bundle.folder, "--engine", engine, status=3)
-    assert "NVIDIA driver" in line or "cuda-bindings" in line
+    assert "NVIDIA driver" in line or "NO_DEVICE" in line
+
+
+def test_an_engine_of_an_earlier_release_is_refused_with_the_command_that_rebuilds_it(tmp_path):
+    bundle, result = built()
+    copy_of(result.engine, tmp_path)
+    content = json.loads((tmp_path / "engine.json").read_text())
+    write_sealed(tmp_path / "engine.json", FORMAT, 2, {k: content[k] for k in ("engine", "files")})
+    line = refusal("parity", bundle.folder, "--engine", tmp_path)
+    assert "earlier release; build it again: txl-export build BUNDLE -o DIR --force" in line
+    assert Engine.is_engine(tmp_path)  # so that --force may replace it

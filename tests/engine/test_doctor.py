@@ -9,11 +9,10 @@ from tests.bundles import tiny_bundle
 from tests.cli.running import run
 from tests.engine.engines import needs_rtx
 from txl_export import diagnose, load
-from txl_export.backends.cuda.driver import find_gpu
 from txl_export.optional import PackageError
-from txl_export.tensorrt import builders
+from txl_export.tensorrt import libraries
 from txl_export.tensorrt.target import builder_installed
-from txl_export.workflows import doctor, probes
+from txl_export.workflows import doctor
 
 EVERYTHING = {"torch", "onnx", "onnx_ir", "onnxruntime", "tensorrt", "polygraphy"}
 EVERYTHING |= {"triton"}
@@ -40,7 +39,7 @@ def test_it_tells_the_truth_about_this_machine():
 def gaps(monkeypatch):
     """The remedy for each thing that doesn't work, on a machine whose libraries all load."""
 
-    def on(modules=EVERYTHING, sm=86, packages=(), cuda="13.0"):
+    def on(modules=EVERYTHING, sm=86, packages=(), cuda=(13, 0)):
         gpu = SimpleNamespace(name="A GPU", sm=sm, cuda_version=cuda)
         monkeypatch.setattr(doctor, "require_gpu", lambda: gpu)
         monkeypatch.setattr(doctor, "installed", lambda module: module in modules)
@@ -58,7 +57,7 @@ def test_each_gap_comes_with_its_command(gaps):
     assert gaps() == {}
     kernel = "build, plugin attention", "backend fused-cuda"
     assert gaps(EVERYTHING - {"triton"}) == dict.fromkeys(kernel, "pip install triton")
-    assert gaps(sm=75) == dict.fromkeys(kernel, "txl-export build --attention native")
+    assert gaps(sm=70) == dict.fromkeys(kernel, "txl-export build --attention native")
     assert "pip uninstall" in gaps(packages=["onnxruntime", "onnxruntime-gpu"])["export"]
 
 
@@ -86,12 +85,12 @@ def test_a_driver_without_its_bindings_is_not_called_a_missing_gpu(gaps, monkeyp
     [
         ("import os; os._exit(7)", "it ended with status 7 (no message)"),
         ("raise ImportError('no cuDNN')", "it ended with status 1 (ImportError: no cuDNN)"),
-        ("import time; time.sleep(60)", "it gave no answer in 5 seconds (no message)"),
+        ("import time; time.sleep(60)", "it gave no answer in 1 seconds (no message)"),
     ],
 )
 def test_a_library_that_dies_while_it_loads_is_a_gap(monkeypatch, code, problem):
-    monkeypatch.setattr(probes, "_SECONDS", 5 if "sleep" in code else 120)
-    assert probes.probe("reinstall", exec, code)() == doctor.Gap(problem, "reinstall")
+    monkeypatch.setattr(doctor, "_SECONDS", 1 if "sleep" in code else 120)
+    assert doctor.probe("reinstall", exec, code)() == doctor.Gap(problem, "reinstall")
 
 
 def test_a_chip_that_rtx_lacks_needs_tensorrt_for_its_driver(gaps, monkeypatch):
@@ -99,10 +98,10 @@ def test_a_chip_that_rtx_lacks_needs_tensorrt_for_its_driver(gaps, monkeypatch):
     assert gaps(only_rtx, sm=89) == {}
     assert gaps(only_rtx, sm=90)["backend tensorrt"] == "pip install 'tensorrt<11'"
     assert (
-        gaps(only_rtx, sm=90, cuda="12.4")["backend tensorrt"] == "pip install 'tensorrt-cu12<11'"
+        gaps(only_rtx, sm=90, cuda=(12, 4))["backend tensorrt"] == "pip install 'tensorrt-cu12<11'"
     )
-    monkeypatch.setattr(builders, "is_jetson", lambda: True)
-    assert "apt install" in gaps(only_rtx, sm=87, cuda="12.6")["build, native attention"]
+    monkeypatch.setattr(libraries, "is_jetson", lambda: True)
+    assert "apt install" in gaps(only_rtx, sm=87, cuda=(12, 6))["build, native attention"]
 
 
 @pytest.mark.parametrize(
@@ -116,16 +115,15 @@ def test_a_chip_that_rtx_lacks_needs_tensorrt_for_its_driver(gaps, monkeypatch):
     ],
 )
 def test_each_machine_has_its_extra(machine, extra):
-    assert builders.extra_for(*machine) == extra
+    assert libraries.extra_for(*machine) == extra
 
 
 @needs_rtx
-@pytest.mark.skipif(find_gpu() is not None, reason="this machine has a GPU")
 def test_a_builder_that_imports_but_cannot_work_is_a_gap():
-    assert probes.probe("mend", builders.try_builder, "tensorrt_rtx", False)() is None
-    assert probes.probe("mend", builders.try_builder, "tensorrt_rtx", True)().remedy == "mend"
+    assert doctor.probe("mend", doctor.try_builder, "tensorrt_rtx", False)() is None
+    assert doctor.probe("mend", doctor.try_builder, "tensorrt_rtx", True)().remedy == "mend"
 
 
 def test_a_fused_library_that_does_not_load_is_a_gap(monkeypatch):
     monkeypatch.setenv("TXL_LIBRARY", __file__)
-    assert "can't be loaded" in probes.probe("compile", probes.fused_library)().problem
+    assert "can't be loaded" in doctor.probe("compile", doctor.fused_library)().problem

@@ -6,32 +6,26 @@ import re
 
 import pytest
 
-from tests.bundles import scratch_folder, tiny_bundle
+from tests.bundles import scratch_folder
 from tests.engine import children
 from tests.engine.engines import needs_rtx
+from tests.gpu.models import bundle_of, cases
 from txl_export.tensorrt.builder import BuildJob
-from txl_export.tensorrt.child import run_in_child
+from txl_export.tensorrt.libraries import run_isolated
 from txl_export.tensorrt.profiles import BuildProfile
 from txl_export.tensorrt.target import Target
 
 pytestmark = needs_rtx
 
-# At these sizes TensorRT treats the products as it does a real model's. The ring has 19 slots.
-OPTIONS = {
-    "vocab_size": 9000, "cutoffs": (4001,), "n_layers": 1,
-    "d_model": 128, "d_head": 64, "d_inner": 150, "same_length": False,
-}  # fmt: skip
 TABLE = 9000 * 128  # elements, which are nine tenths of this model's weights
 
 
 @functools.cache
 def plans(precision, attention):
-    bundle, _ = tiny_bundle(precision=precision, **OPTIONS)
+    bundle = bundle_of("wide", precision)
     target, profile = Target("tensorrt_rtx", 86, None), BuildProfile(one_token_profile=False)
-    job = BuildJob(
-        bundle, scratch_folder(), target, attention, False, profile, None, ("whole", "body")
-    )
-    return run_in_child(children.list_kernels, job, "tensorrt_rtx", lambda *stage: None)
+    job = BuildJob(bundle, scratch_folder(), target, attention, profile, None, ("whole", "body"))
+    return run_isolated("tensorrt_rtx", children.list_kernels, job, progress=lambda *stage: None)
 
 
 def tensors(kernel, side):
@@ -44,7 +38,7 @@ def tensors(kernel, side):
 
 
 def ring_copies(plan):
-    """However its axes are arranged or padded, only a ring has a head's width and 19 to 24 slots."""
+    """However its axes are arranged or padded, only a ring has a head's width and 19 to 24 positions."""
     written = (t for k in plan["kernels"] if "PluginV3" not in k for t in tensors(k, "Outputs"))
     return sum(64 in axes and any(19 <= n <= 24 for n in axes) for axes, _ in written)
 
@@ -61,7 +55,9 @@ def test_a_tied_table_is_stored_once_in_the_whole_engine_and_never_in_a_body():
     assert plans("int8", "plugin")["body"]["weights"] < TABLE / 3
 
 
-@pytest.mark.parametrize(("precision", "attention"), [("int8", "plugin"), ("int4", "native")])
+@pytest.mark.parametrize(
+    ("precision", "attention"), cases([("int8", "plugin")], [("int4", "native")])
+)
 @pytest.mark.parametrize("part", ["whole", "body"])
 def test_quantized_products_take_fp16_and_no_weights_are_dequantized_whole(
     precision, attention, part

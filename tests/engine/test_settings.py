@@ -5,8 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.gpu.models import bundle_of
 from tests.tiny import tiny_config
 from txl_export import InputError, UnavailableError
+from txl_export.backends.cuda import compiler
 from txl_export.bundle import Contract
 from txl_export.tensorrt import target
 from txl_export.tensorrt.manifest import Shapes
@@ -32,15 +34,10 @@ def test_a_profile_reads_the_same_however_it_was_saved(tmp_path, encoding, newli
     assert load_profile(path).shapes(CONTRACT) == [Shapes(2, 4, 6, 8)]
 
 
-def test_a_profile_with_legacy_keys_loads_and_lists_them(tmp_path):
-    (tmp_path / "old.json").write_text('{"max_batch": 4, "max_workspace_size": 1024, "fp16": true}')
-    profile = load_profile(tmp_path / "old.json")
-    assert (profile.max_batch, profile.ignored_keys) == (4, ("fp16", "max_workspace_size"))
-
-
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ('{"max_bach": 4}', "unknown key 'max_bach'; use only description, opt_batch, max_batch"),
         ('{"opt_batch": 9}', "over max_batch of 8"),
         ('{"max_batch": "4"}', "max_batch is"),
         ('{"max_batch": null}', "max_batch is"),
@@ -80,10 +77,11 @@ def test_a_tensor_too_large_for_tensorrt_gives_the_batch_that_fits():
 @pytest.fixture
 def machine(monkeypatch):
     def describe(gpu_sm, *modules):
-        gpu = gpu_sm and SimpleNamespace(name="A GPU", sm=gpu_sm, cuda_version="13.0")
+        gpu = gpu_sm and SimpleNamespace(name="A GPU", sm=gpu_sm, cuda_version=(13, 0))
         monkeypatch.setattr(target, "find_gpu", lambda: gpu)
         monkeypatch.setattr(target, "installed_libraries", lambda: modules)
         monkeypatch.setattr(target, "installed", lambda module: module in modules)
+        monkeypatch.setattr(compiler, "installed", lambda module: module in modules)
 
     return describe
 
@@ -118,25 +116,42 @@ def test_a_chip_that_rtx_lacks_is_left_to_tensorrt(machine, sm):
     with pytest.raises(InputError, match="give --library tensorrt"):
         choose_target("rtx", None)
     machine(None, "polygraphy", "tensorrt_rtx")
-    for asked in (sm, None), (None, sm):
-        with pytest.raises(InputError, match=f"doesn't build for SM {sm}.*on that GPU"):
-            choose_target(None, *asked)
+    with pytest.raises(InputError, match=f"doesn't build for SM {sm}.*on that GPU"):
+        choose_target(None, sm)
+
+
+def test_a_profile_for_another_chip_does_not_build_for_this_one(machine, tmp_path):
+    machine(86, "polygraphy", "tensorrt", "tensorrt_rtx")
+    with pytest.raises(InputError, match="doesn't build for SM 87"):
+        build.build_engine(bundle_of(), tmp_path, profile="jetson")
+
+
+def test_heads_that_the_kernel_cannot_take_leave_auto_native_and_refuse_the_plugin():
+    contract, turing = (
+        Contract(tiny_config(d_head=80), 8, precision="fp16"),
+        Target("tensorrt", 75, "T4"),
+    )
+    assert choose_attentions("auto", contract, turing)[0] == ["native"]
+    with pytest.raises(
+        InputError, match="up to 64 wide on this chip, not 80; give --attention native"
+    ):
+        choose_attentions("plugin", contract, turing)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 def test_rtx_has_only_fp16_on_turing(precision):
     contract = Contract(tiny_config(), 8, precision=precision)
     with pytest.raises(InputError, match="export with --precision fp16"):
-        choose_attentions("auto", contract, Target("tensorrt_rtx", 75, None), False)
+        choose_attentions("auto", contract, Target("tensorrt_rtx", 75, None))
 
 
 def test_without_triton_auto_is_native_and_plugin_is_refused(machine):
     machine(86, "tensorrt", "polygraphy")
     here = choose_target(None, None)
-    note = "Attention is native: compiling the plugin needs Triton."
-    assert choose_attentions("auto", CONTRACT, here, False) == (["native"], [note])
+    note = "Attention is native: compiling our kernels needs Triton."
+    assert choose_attentions("auto", CONTRACT, here) == (["native"], [note])
     with pytest.raises(UnavailableError, match="pip install triton"):
-        choose_attentions("plugin", CONTRACT, here, False)
+        choose_attentions("plugin", CONTRACT, here)
 
 
 def test_each_version_and_gpu_has_its_own_timing_cache(monkeypatch, tmp_path):

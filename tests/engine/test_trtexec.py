@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from tests.cli.running import refusal
 from tests.engine.engines import built, copy_of, needs_rtx
-from txl_export.tensorrt.trtexec import trtexec_command, trtexec_gap
+from txl_export.tensorrt.trtexec import trtexec_command, why_no_trtexec
 
 pytestmark = needs_rtx
 
@@ -44,7 +43,7 @@ def test_it_gives_every_input_a_shape_and_every_counter_a_value(tmp_path):
     [
         ("10.16.1", {}, "--plugin-library"),
         ("10.3.0", {"needs_python": False}, "--no-in-place"),
-        ("10.3.0", {"needs_python": False, "in_place": False}, None),
+        ("10.3.0", {"needs_python": False, "aliased": False}, None),
         ("10.15.1", {"needs_python": False}, None),
     ],
 )
@@ -52,9 +51,4 @@ def test_no_command_is_printed_that_could_not_run(tmp_path, version, changes, re
     original = built("plugin")[1].engine
     engine = copy_of(original, tmp_path, library="tensorrt", library_version=version, **changes)
     assert (trtexec_command(engine) is None) == (remedy is not None)
-    assert remedy is None or remedy in trtexec_gap(engine)
-
-
-def test_jetsons_profile_is_refused_away_from_a_gpu(tmp_path):
-    line = refusal("build", built()[0].folder, "-o", tmp_path / "out", "--profile", "jetson")
-    assert "doesn't build for SM 87" in line
+    assert remedy is None or remedy in why_no_trtexec(engine)

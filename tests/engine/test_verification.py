@@ -1,4 +1,4 @@
-"""What `build` does where the GPU is present: real parity runs, on a stand-in for the device."""
+"""What `build` does where the GPU is present: real parity runs, on the simulator."""
 
 from types import SimpleNamespace
 
@@ -7,8 +7,8 @@ import pytest
 
 from tests.cli.running import refusal, run
 from tests.engine.engines import built, copy_of, needs_rtx
-from tests.engine.stand_in_tensorrt import stand_in_gpu
-from txl_export import UnavailableError, bench, build_engine
+from tests.engine.runtime import gpu_with_tensorrt
+from txl_export import UnavailableError, build_engine
 from txl_export.tensorrt.builder import run_build
 from txl_export.tensorrt.manifest import Engine
 from txl_export.workflows import build
@@ -18,13 +18,13 @@ pytestmark = needs_rtx
 
 @pytest.fixture
 def machine(monkeypatch):
-    """A child process wouldn't see the stand-in, so trials run here, on engines built earlier."""
+    """A child process wouldn't see the simulator, so trials run here, on engines built earlier."""
     engines = {kind: built(kind)[1].engine for kind in ("native", "plugin")}
     machine = SimpleNamespace(
         bundle=built()[0], ms={"native": 2.0, "plugin": 1.0}, wrong=(), aborts=(), targets=[]
     )
 
-    def run_here(function, job, library, progress):
+    def run_here(library, function, job, progress):
         if function is not run_build:
             return function(job, progress)
         if job.attention in machine.aborts:
@@ -40,10 +40,10 @@ def machine(monkeypatch):
         assert (sizes["batch"], sizes["segment_len"]) == (1, 6)
         return [SimpleNamespace(p50_ms=machine.ms[backends[0].engine.attention])]
 
-    monkeypatch.setattr(build, "run_in_child", run_here)
-    monkeypatch.setattr(bench, "time_backends", time_backends)
-    with stand_in_gpu() as device:
-        device.tamper = tamper
+    monkeypatch.setattr(build, "run_isolated", run_here)
+    monkeypatch.setattr("txl_export.tasks.timing.time_backends", time_backends)
+    with gpu_with_tensorrt() as gpu:
+        gpu.tamper = tamper
         yield machine
 
 
@@ -53,9 +53,9 @@ def test_auto_keeps_the_faster_engine(machine, tmp_path, faster):
     result = build_engine(machine.bundle, tmp_path, library="rtx")
     engine = result.engine
     assert [(t.attention, t.passed) for t in result.trials] == [("native", True), ("plugin", True)]
-    assert {(target.sm, target.gpu) for target in machine.targets} == {(86, "Stand-in GPU")}
+    assert {(target.sm, target.gpu) for target in machine.targets} == {(86, "Simulated GPU")}
     assert (engine.attention, engine.verified) == (faster, True)
-    assert engine.manifest.verification.startswith("on Stand-in GPU: passed")
+    assert engine.manifest.verification.startswith("on Simulated GPU: passed")
     assert engine.file.read_bytes() == built(faster)[1].engine.file.read_bytes()
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(
         [*engine.files, "engine.json"]

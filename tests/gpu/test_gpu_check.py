@@ -1,5 +1,6 @@
 """The scripts behind `make gpu-check`, as far as a CPU can take them."""
 
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import ROOT, Step, gaps_of, run_steps, steps
+from tests.gpu.models import cases
 from txl_export.cli import cli
 from txl_export.workflows.doctor import Capability, Diagnosis
 
@@ -29,7 +31,7 @@ def test_without_a_gpu_the_report_says_why_nothing_ran(monkeypatch, tmp_path):
 
 
 def test_torch_and_triton_are_enough_to_check_and_time_the_kernel_and_fused_cuda(monkeypatch):
-    monkeypatch.setattr(gpu_check, "installed", lambda module: module == "triton")
+    monkeypatch.setattr(gpu_check, "installed", lambda module: module in ("torch", "triton"))
     monkeypatch.setattr(gpu_check, "_run", lambda step, work: gpu_check.Outcome(step, "passed", ""))
     outcomes = run_steps(steps(), gaps_of(machine("backend eager-cuda", "backend fused-cuda")))
     ran = [outcome.step.command for outcome in outcomes if outcome.verdict == "passed"]
@@ -37,15 +39,37 @@ def test_torch_and_triton_are_enough_to_check_and_time_the_kernel_and_fused_cuda
     assert ran == [step.command for step in gpu_check.quick_steps()]
 
 
-def test_those_scripts_import_nothing_else():
-    pytest.importorskip("triton", reason="Triton is not installed")
-    absent = "click google onnx onnx_ir onnxruntime polygraphy pytest rich safetensors tokenizers"
-    code = (
-        f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))\n"
-        "import benchmarks.gpu_check, benchmarks.kernel_check, benchmarks.kernel_speed\n"
-        "import benchmarks.fused_cuda; benchmarks.gpu_check.diagnose()"
-    )
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+_QUICK_MACHINE = """
+import sys
+from dataclasses import replace
+from tests.simulator import SimulatedGpu
+absent = "click google ml_dtypes onnx onnx_ir onnxruntime polygraphy rich safetensors tokenizers webencodings"
+sys.modules.update(dict.fromkeys(absent.split()))
+from benchmarks import fused_cuda, gpu_check, kernel_check, kernel_speed
+from txl_export.backends.cuda.device import Device
+from tests.gpu.attention_cases import CAUSAL, Case
+
+kernel_speed.microseconds = lambda attend: 1.0
+with SimulatedGpu(sm=80, multiprocessors=4):
+    assert kernel_check.main([1]) == 0
+    results = kernel_speed.measure(Device(), Case(CAUSAL.spec, 8, [8], [400]), "cpu", repeats=1)
+    assert tuple(results) == kernel_speed.RIVALS
+    assert all(0 < error < 5e-3 for _, error in results.values()), results
+    config = replace(fused_cuda.SMALL, vocab_size=50, cutoffs=(20,), n_layers=1, d_model=32, d_embed=32,
+        d_head=16, segment_len=6, mem_len=5, embed_projections=(), output_projections=())
+    for precision in sys.argv[1:]:
+        error, misses = fused_cuda.check(config, precision, seeds=1)
+        assert (0 < error < fused_cuda.TOLERANCES[precision], misses) == (True, 0), (error, misses)
+    backend = fused_cuda.backend_of(fused_cuda.TransformerXL(config), precision)
+    assert [body for _, body in fused_cuda.milliseconds(backend, 1, 1).values()] == [0.25] * 4
+"""
+
+
+def test_those_scripts_run_on_the_simulator_and_import_nothing_else():
+    precisions = cases(["fp32"], ["fp16", "bf16", "int8", "int4"])
+    environment = os.environ | {"TXL_LIBRARY": "absent"}
+    command = [sys.executable, "-c", _QUICK_MACHINE, *precisions]
+    assert subprocess.run(command, cwd=ROOT, env=environment).returncode == 0
 
 
 def test_a_failure_is_reported_and_costs_only_the_steps_that_need_it(monkeypatch, tmp_path):
@@ -67,9 +91,9 @@ def test_a_failure_is_reported_and_costs_only_the_steps_that_need_it(monkeypatch
 
 @pytest.mark.parametrize(("body", "status"), [("pytest.skip()", 1), ("pass", 0)])
 def test_tests_that_all_skip_do_not_pass(monkeypatch, tmp_path, body, status):
-    (tmp_path / "test_it.py").write_text(f"import pytest\n@pytest.mark.gpu\ndef test_it(): {body}")
+    (tmp_path / "test_it.py").write_text(f"import pytest\ndef test_it(): {body}")
     (step,) = (step for step in steps() if step.title == "GPU tests")
-    moved = Step(step.title, step.command.replace("tests/gpu", str(tmp_path)), ())
+    moved = Step(step.title, step.command.replace("tests/gpu/check_real_gpu.py", str(tmp_path)), ())
     monkeypatch.setattr(gpu_check, "diagnose", machine)
     monkeypatch.setattr(gpu_check, "steps", lambda: [moved])
     assert gpu_check.main(["-o", str(tmp_path / "report.md")]) == status
@@ -87,35 +111,3 @@ def test_the_command_line_takes_each_steps_options(step):
     _, name, *arguments = step.command.split()
     with cli.get_command(None, name).make_context(name, arguments) as context:
         assert not context.args
-
-
-def test_the_kernel_scripts_run_in_the_interpreter(monkeypatch):
-    pytest.importorskip("triton", reason="Triton is not installed")
-    from benchmarks import kernel_check, kernel_speed
-    from benchmarks.kernel_cases import small_geometry
-    from tests.plugin.interpreter import interpreted
-
-    monkeypatch.setattr(kernel_speed, "microseconds", lambda attend: 1.0)
-    shape = small_geometry(mem_len=20, clamp_len=9, same_length=True)
-    with interpreted():
-        kernel_check.check_case(1, "fp32", "cpu")
-        results = kernel_speed.measure(shape, 2, 8, 108, "cpu")
-    assert tuple(results) == kernel_speed.RIVALS
-    assert all(0 < error < 5e-3 for _, error in results.values())
-
-
-def test_the_fused_cuda_script_runs_in_the_interpreter(monkeypatch):
-    pytest.importorskip("triton", reason="Triton is not installed")
-    from benchmarks import fused_cuda
-    from tests.plugin.torch_stand_in import torch_stand_in
-    from tests.tiny import tiny_checkpoint, tiny_config
-
-    sizes = {"n_layers": 1, "n_heads": 1, "mem_len": 5}
-    monkeypatch.setattr(fused_cuda, "RULES", fused_cuda.RULES[:1])
-    with torch_stand_in():
-        error, misses = fused_cuda.check(tiny_config(cutoffs=(20,), **sizes), "fp32", seeds=1)
-        times = fused_cuda.milliseconds(
-            fused_cuda.backend_of(tiny_checkpoint(**sizes).model(), "fp16"), 1, 1
-        )
-    assert (0 < error < 1e-4, misses) == (True, 0)
-    assert [body for _, body in times.values()] == [0.25] * 4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -30,19 +30,21 @@ if TYPE_CHECKING:
     type=click.Choice(["auto", "plugin", "native"]),
     default="auto",
     show_default=True,
-    help="With the GPU here, auto builds both and keeps the faster that passes. Otherwise it is native.",
+    help="Our fused plugin, or TensorRT's own operators. With the target GPU here, "
+    "auto builds both and keeps the faster that passes parity; without it, auto is native.",
 )
 @click.option(
     "--sm",
     type=int,
-    help="The target's compute capability, such as 86.  [default: this GPU, or RTX GPUs from Ampere on]",
+    help="The target's compute capability, such as 86.  "
+    "[default: the profile's, or this GPU's, or RTX GPUs from Ampere on]",
 )
 @click.option(
     "--profile",
     default="default",
     show_default=True,
     metavar="NAME|FILE",
-    help="default, datacenter, jetson, or a JSON file.",
+    help="The sizes to build for: default, datacenter, jetson, or a JSON file.",
 )
 @click.option("--max-batch", type=int, help="The most streams in one step.")
 @click.option("--max-streams", type=int, help="The most streams open at once, with the plugin.")
@@ -53,23 +55,19 @@ if TYPE_CHECKING:
 @click.option(
     "--library",
     type=click.Choice(["tensorrt", "rtx"]),
-    help="[default: TensorRT for this GPU, else TensorRT-RTX]",
-)
-@click.option(
-    "--aot",
-    is_flag=True,
-    help="Use the plugin's form that runs without Python (TensorRT 10.9 or later).",
+    help="The builder.  [default: TensorRT for this GPU, else TensorRT-RTX]",
 )
 @click.option(
     "--plugin-library",
     type=options.PATH,
-    help="Run the plugin from this C++ library, which `txl-export plugin` compiles.",
+    help="Build with this C++ plugin, which `txl-export plugin` compiles, for programs without Python.",
 )
 @click.option(
     "--in-place/--no-in-place",
     default=True,
     show_default=True,
-    help="Turn it off for trtexec and Polygraphy before TensorRT 10.15: the plugin then copies its memories.",
+    help="Whether the whole engine's plugin updates its memories where they lie. "
+    "trtexec and Polygraphy run such an engine only from TensorRT 10.15.",
 )
 @click.option(
     "--parts",
@@ -81,50 +79,29 @@ if TYPE_CHECKING:
 @click.option(
     "--timing-cache",
     type=options.PATH,
-    help="TensorRT's timings.  [default: in ~/.cache/txl-export]",
+    help="The file in which TensorRT keeps its kernels' timings between builds.  [default: in ~/.cache/txl-export]",
 )
 @options.force_option
 @json_option
-def build(
-    bundle: Path,
-    output: Path,
-    attention: str,
-    sm: int | None,
-    profile: str,
-    library: str | None,
-    aot: bool,
-    timing_cache: Path | None,
-    plugin_library: Path | None,
-    in_place: bool,
-    parts: str,
-    force: bool,
-    as_json: bool,
-    **sizes: int | None,
-) -> None:
+def build(bundle: Path, output: Path, as_json: bool, **choices: Any) -> None:
     """Build a TensorRT engine from a bundle."""
     from txl_export.bundle import Bundle
     from txl_export.cli.destinations import check_destinations
-    from txl_export.tensorrt.profiles import load_profile
-    from txl_export.tensorrt.trtexec import trtexec_command
     from txl_export.workflows.build import build_engine
 
-    opened = Bundle(bundle)
-    check_destinations({"--timing-cache": timing_cache}, opened, [profile, plugin_library])
+    opened, inputs = Bundle(bundle), [choices["profile"], choices["plugin_library"]]
+    check_destinations({"--timing-cache": choices["timing_cache"]}, opened, inputs)
     with stages() as update:
-        result = build_engine(
-            opened, output, attention=attention, sm=sm, profile=load_profile(profile, **sizes),
-            library=library, aot=aot, timing_cache=timing_cache, parts=parts,
-            plugin_library=plugin_library, in_place=in_place, force=force, progress=update,
-        )  # fmt: skip
+        result = build_engine(opened, output, progress=update, **choices)
     if as_json:
-        print_json(result.to_dict() | {"trtexec_command": trtexec_command(result.engine)})
+        print_json(result.to_dict())
     else:
         show_build(result)
 
 
 def show_build(result: BuildResult) -> None:
     from txl_export.tensorrt.libraries import TITLES
-    from txl_export.tensorrt.trtexec import trtexec_command, trtexec_gap
+    from txl_export.tensorrt.trtexec import trtexec_command, why_no_trtexec
 
     engine, manifest = result.engine, result.engine.manifest
     plugins = f", {manifest.plugin_layers} layers" if manifest.plugin_layers else ""
@@ -140,7 +117,7 @@ def show_build(result: BuildResult) -> None:
         "attention": manifest.attention + plugins + ", needs Python" * manifest.needs_python,
         "takes": f"up to {engine.max_batch} streams of {manifest.profiles[0].max_length} tokens",
         "parity": manifest.verification,
-        "trtexec": trtexec_command(engine) or f"no: {trtexec_gap(engine)}",
+        "trtexec": trtexec_command(engine) or f"no: {why_no_trtexec(engine)}",
     }
     print_fields(f"Built an engine in {result.seconds:.1f} s", fields)
     if result.trials:

@@ -30,7 +30,7 @@ def plugin(output: Path, include: Path | None, as_json: bool) -> None:
     It takes a C++17 compiler (set CXX to choose one) and TensorRT's headers, but no GPU or CUDA
     toolkit.
     """
-    from txl_export.tensorrt.plugin_library import compile_plugin_library
+    from txl_export.tensorrt.plugin import compile_plugin_library
 
     facts = compile_plugin_library(output, include)
     if as_json:

@@ -8,11 +8,15 @@ from txl_export.bundle.contract import LENGTHS, NEW, SEEN, TOKEN_TYPES, Contract
 from txl_export.bundle.weights import Weight
 from txl_export.bundle.window import MASKED_SCORE, Window
 from txl_export.export.layers import norm
-from txl_export.export.symbol import FLOAT, INT32, INT64, Symbol, Symbols, concat, where
+from txl_export.export.symbol import FLOAT, INT32, Symbol, Symbols, concat, where
 
 
 class ProjectedAttention:
     """Projects a layer's input. A subclass's `attend` does the rest."""
+
+    # For `position_scores`: the table's column for each pair, and whether their types differ.
+    columns: Symbol
+    other_type: Symbol | None = None
 
     def __init__(self, contract: Contract, segment: Symbol, lengths: Symbol) -> None:
         self.contract, self.config, self.graph = contract, contract.config, segment.graph
@@ -25,8 +29,10 @@ class ProjectedAttention:
         self.outputs: Symbols = {}  # the new state, by the graph's output names
 
     def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
-        query, key, value = self.project(self.unpadded(x), w).chunk(3, axis=2)
-        return self.attend(index, query, key, value, w)
+        x = self.unpadded(x)
+        if self.contract.memory == "kv":
+            return self.attend(index, *self.project(x, w).chunk(3, axis=2), w)
+        return self.attend(index, self.project(x, w), *self.keys_and_values(x, w), w)
 
     def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
         """Returns the attended values. The three operands are [batch, length, heads, d_head]."""
@@ -38,6 +44,11 @@ class ProjectedAttention:
     def project(self, x: Symbol, w: Symbols) -> Symbol:
         projected = self.normed(x, w) @ w["project"] + w["project_bias"]
         return projected.reshape(self.batch, self.length, -1, self.config.d_head)
+
+    def keys_and_values(self, states: Symbol, w: Symbols) -> list[Symbol]:
+        """Returns those of a memory's hidden states, each [batch, states, heads, d_head]."""
+        shape = self.batch, -1, self.config.n_heads, self.config.d_head
+        return [(self.normed(states, w) @ w[name]).reshape(*shape) for name in ("key", "value")]
 
     def normed(self, x: Symbol, w: Symbols) -> Symbol:
         x = norm(self.config, x.to(FLOAT), w, "attention") if self.config.pre_norm else x
@@ -51,6 +62,14 @@ class ProjectedAttention:
         assert isinstance(table.operand, Weight)
         padding = [0] * 7 + [table.operand.shape[1] - self.config.d_head]
         return query.transpose(0, 2, 1, 3).op("Pad", padding, 1.0, mode="constant")
+
+    def position_scores(self, query: Symbol, w: Symbols) -> Symbol:
+        """Returns each pair's score less query times key, [batch, heads, length, keys]."""
+        by_distance = self.with_one(query, w["positions"]) @ w["positions"]
+        by_key = by_distance.op("GatherElements", self.columns, axis=3)
+        if self.other_type is None:
+            return by_key
+        return by_key + self.other_type.to(query.dtype) * by_distance.slice(3, -1, 2**31 - 1)
 
     def weighted(self, query: Symbol, keys: Symbol, values: Symbol, bias: Symbol) -> Symbol:
         """Returns the softmax's mean of values. They and the keys are [batch, heads, n, d_head]."""
@@ -95,7 +114,6 @@ class RingAttention(ProjectedAttention):
             columns = where(later, ahead.op("Min", window.ahead) + unseen, columns)
         # The position table's column for each pair, [batch, heads, length, capacity].
         self.columns = columns.unsqueeze(1).op("Expand", [1, config.n_heads, 1, 1])
-        self.other_type = None
         if types := inputs.get(TOKEN_TYPES):
             found = types.op("GatherElements", where(in_segment, place, 0), axis=1)
             key_types = where(in_segment, found, 0).unsqueeze(1, 2)
@@ -108,12 +126,8 @@ class RingAttention(ProjectedAttention):
         config, x = self.config, self.unpadded(x)
         (name,), query = self.contract.memory_names_of(index), self.project(x, w)
         states = x.to(w["output"].dtype).reshape(self.batch, self.length, config.d_model)
-        context = self.normed(self.write(name, states).reshape(-1, config.d_model), w)
-        shape = self.batch, self.capacity, config.n_heads, config.d_head
-        keys, values = (
-            (context @ w[matrix]).reshape(*shape).transpose(0, 2, 1, 3)
-            for matrix in ("key", "value")
-        )
+        ring = self.write(name, states).reshape(-1, config.d_model)
+        keys, values = (each.transpose(0, 2, 1, 3) for each in self.keys_and_values(ring, w))
         return self.weighted(query, keys, values, self.position_scores(query, w))
 
     def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
@@ -124,14 +138,6 @@ class RingAttention(ProjectedAttention):
         """Returns the new ring. A runtime with one buffer for it and the old one copies nothing."""
         self.outputs[NEW + name] = self.inputs[name].op("ScatterND", self.writes, states)
         return self.outputs[NEW + name]
-
-    def position_scores(self, query: Symbol, w: Symbols) -> Symbol:
-        """Returns each pair's score less query times key, [batch, heads, length, capacity]."""
-        by_distance = self.with_one(query, w["positions"]) @ w["positions"]
-        by_key = by_distance.op("GatherElements", self.columns, axis=3)
-        if self.other_type is None:
-            return by_key
-        return by_key + self.other_type.to(query.dtype) * by_distance.slice(3, -1, 2**31 - 1)
 
     def _scatter_indices(self, written: Symbol) -> Symbol:
         rows, heads = self.batch.op("Squeeze").arange(), self.config.n_heads
@@ -157,16 +163,6 @@ class SegmentAttention(ProjectedAttention):
         self.falling = self.graph.literal(
             np.where(falling < 0, ahead, falling.clip(0, window.clamp))
         )
-
-    def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
-        if self.contract.memory == "kv":
-            return super().__call__(index, x, w)
-        query, rows = self.project(x, w), self.normed(x, w)
-        key, value = (
-            (rows @ w[name]).op("Reshape", query.op("Shape", dtype=INT64))
-            for name in ("key", "value")
-        )
-        return self.attend(index, query, key, value, w)
 
     def unpadded(self, x: Symbol) -> Symbol:
         return x

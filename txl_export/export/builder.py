@@ -59,20 +59,26 @@ class GraphBuilder:
         inputs = tuple(None if operand is None else self.value(operand) for operand in operands)
         key = (op_type, inputs, repr(sorted(attributes.items())))
         if key not in self._made:
-            name = f"{self.scope}{op_type}_{len(self._graph)}"
-            node = ir.node(
-                op_type,
-                inputs,
-                attributes,
-                domain=domain,
-                name=name,
-                num_outputs=attributes.get("num_outputs", 1),
-            )
-            for index, output in enumerate(node.outputs):
-                output.name = f"{name}:{index}"
-            self._graph.append(node)
-            self._made[key] = node.outputs[0]
+            count = attributes.get("num_outputs", 1)
+            self._made[key] = self.node(op_type, inputs, attributes, domain, count)[0]
         return self._made[key]
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Mapping[str, Any],
+        domain: str,
+        n_outputs: int,
+    ) -> Sequence[ir.Value]:
+        """Adds a node, and returns its outputs."""
+        name = f"{self.scope}{op_type}_{len(self._graph)}"
+        node = ir.node(op_type, inputs, attributes, domain=domain, name=name, num_outputs=n_outputs)
+        for index, output in enumerate(node.outputs):
+            output.name = f"{name}:{index}"
+        self._graph.opset_imports.setdefault(domain, 1)
+        self._graph.append(node)
+        return node.outputs
 
     def value(self, operand: Operand) -> ir.Value:
         return self.stored(operand.data) if isinstance(operand, Weight) else operand

@@ -105,5 +105,4 @@ class CpuBuilder(PortableBuilder):
         return Symbol(self, attended, FLOAT)
 
     def _ort_op(self, op_type: str, *operands: Operand | None, **attributes: Any) -> ir.Value:
-        self._graph.opset_imports[_ORT_DOMAIN] = 1
         return self.op(op_type, *operands, domain=_ORT_DOMAIN, **attributes)

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from txl_export.backends.cuda.pool import TARGETS
 from txl_export.bundle import Bundle, Memory, files
-from txl_export.bundle.contract import LENGTHS, SEEN, TOKEN_TYPES
+from txl_export.bundle.contract import SEEN
 from txl_export.bundle.memory import to_rings
 from txl_export.errors import InputError
 from txl_export.optional import require
 from txl_export.parity import Failure
 from txl_export.storage import atomic
 from txl_export.tensorrt.libraries import RTX
-from txl_export.tensorrt.manifest import TARGETS, Engine
-from txl_export.tensorrt.trtexec import aliasing_gap
+from txl_export.tensorrt.manifest import Engine
+from txl_export.tensorrt.trtexec import why_not_bindable
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -47,7 +48,7 @@ def save_case(
     folder: str | os.PathLike[str],
     engine: Engine | str | os.PathLike[str] | None = None,
 ) -> str:
-    """Write the step's inputs and the reference's outputs, and return the command to run."""
+    """Writes the step's inputs and the reference's outputs, and returns the command to run."""
     require("polygraphy", "saving a Polygraphy case")
     from polygraphy.comparator import RunResults
     from polygraphy.json import to_json
@@ -62,12 +63,12 @@ def save_case(
             "drop --save-failure, or choose another backend"
         )
     built = engine if engine is None or isinstance(engine, Engine) else Engine(engine)
-    if built and (gap := aliasing_gap(built)):
+    if built and (gap := why_not_bindable(built)):
         raise InputError(f"Polygraphy can't run this engine: {gap}")
     feeds, expected = _unpadded_steps(bundle, failure, memories)
     if built and any(spec.name == TARGETS for spec in built.inputs):
         for feed in feeds:
-            feed[TARGETS] = np.zeros(feed[contract.input].shape[:2], np.int64)
+            feed[TARGETS] = np.zeros(feed[contract.inputs[0].name].shape[:2], np.int64)
 
     texts = {INPUTS: to_json(feeds)}
     command = ["polygraphy", "run"]
@@ -106,24 +107,17 @@ def _script(engine: Engine, inputs: Path) -> str:
 def _unpadded_steps(
     bundle: Bundle, failure: Failure, memories: list[Memory]
 ) -> tuple[list[Tensors], list[Tensors]]:
-    """Inputs and expected outputs. Polygraphy would compare padding too, so rows go one by one."""
+    """Returns inputs and expected outputs, row by row, since Polygraphy would compare padding."""
     contract, expected = bundle.contract, failure.expected()
     feeds, outputs = [], []
     for row in np.flatnonzero(failure.lengths):
         length, memory = failure.lengths[row], memories[row]
-        rings = to_rings(contract, [memory], contract.capacity)
-        feeds.append(
-            {
-                contract.input: failure.inputs[row, None, :length],
-                LENGTHS: np.array([[length]], np.int64),
-                SEEN: np.array([[memory.seen]], np.int64),
-                **dict(zip(contract.memory_names, rings, strict=True)),
-            }
-        )
-        if contract.config.token_types:
-            types = failure.token_types
-            feeds[-1][TOKEN_TYPES] = (
-                np.zeros((1, length), np.int64) if types is None else types[row, None, :length]
-            )
-        outputs.append({name: values[row, None, :length] for name, values in expected.items()})
+        own = row, None, slice(length)
+        types = None if failure.token_types is None else failure.token_types[own]
+        feeds.append(contract.feed(failure.inputs[own], np.array([length], np.int64), types))
+        if contract.states:
+            rings = to_rings(contract, [memory], contract.capacity)
+            feeds[-1] |= dict(zip(contract.memory_names, rings, strict=True))
+            feeds[-1][SEEN] = np.array([[memory.seen]], np.int64)
+        outputs.append({name: values[own] for name, values in expected.items()})
     return feeds, outputs if expected else []

@@ -1,89 +1,230 @@
-"""A TensorRT engine as a backend. Memories, hidden states and distributions stay on the device."""
+"""A TensorRT engine as a backend. Memories, hidden states and distributions stay on the GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from txl_export.backends.backend import Backend
-from txl_export.backends.cuda import weights
-from txl_export.backends.cuda.head import DeviceHead
-from txl_export.backends.cuda.interface import Span, Work, aligned, storage_of
-from txl_export.backends.cuda.kernels import routines
-from txl_export.backends.cuda.pool import Body, DevicePool
-from txl_export.backends.cuda.rings import Rings
-from txl_export.bundle import Bundle
-from txl_export.bundle.contract import LENGTHS, NEW, SEEN
-from txl_export.tensorrt.loaded import LoadedEngine
-from txl_export.tensorrt.manifest import Engine
-from txl_export.tensorrt.whole import WholeModel
+from txl_export.backends.cuda.compiler import AMPERE, Unpacker
+from txl_export.backends.cuda.device import Buffer, Device, Work
+from txl_export.backends.cuda.head import DeviceHead, DeviceVectors
+from txl_export.backends.cuda.pool import DevicePool, Rings, bytes_of
+from txl_export.backends.cuda.weights import Tables
+from txl_export.backends.head import ComputedHead
+from txl_export.backends.pool import Step
+from txl_export.backends.prediction import Prediction
+from txl_export.bundle import Bundle, Contract
+from txl_export.bundle.contract import NEW, TensorSpec
+from txl_export.bundle.memory import Floats
+from txl_export.bundle.weights import Weights
+from txl_export.errors import UnavailableError
+from txl_export.tensorrt import plugin
+from txl_export.tensorrt.libraries import RTX, RTX_CHIPS, TITLES, load_library, message_log
+from txl_export.tensorrt.manifest import BODY, KERNELS, REBUILD, STATES, BodyLayout, Engine, sized
 
 
 class TensorRtBackend(Backend):
+    """Runs the folder's body engine, or its whole engine if it has no other or `whole` is set.
+
+    It never loads the folder's plugin library: the Python plugin launches the same kernels.
+    """
+
     name = "tensorrt"
     on_gpu = True
 
     def __init__(self, bundle: Bundle, engine_path: Path, *, whole: bool = False) -> None:
         self.contract, self.engine = bundle.contract, Engine(engine_path)
         self.engine.check_matches(bundle)
-        self.whole = whole or self.engine.manifest.body is None
-        self.loaded = loaded = LoadedEngine(self.engine, whole=self.whole)
-        body = WholeModel(self.contract, loaded) if self.whole else _EngineBody(bundle, loaded)
-        self.pool = DevicePool(self.contract, loaded.device, body)
+        self.whole = whole or not self.engine.manifest.body
+        self.gives_hidden = not self.whole or self.contract.output == "hidden"
+        packed = None if self.whole else self.engine.files[KERNELS].read_bytes()
+        self._device = Device(Unpacker(packed).kernels() if packed else {})
+        with self._device.in_use():
+            file = self.engine.whole_file() if self.whole else self.engine.files[BODY]
+            self._plan = plan = _Plan(self.engine, file, self._device)
+            self.pool = _WholePool(self.contract, plan) if self.whole else _BodyPool(bundle, plan)
 
     @property
     def can_capture(self) -> bool:
-        return self.loaded.device.can_capture
+        return self._device.can_capture
 
     @property
     def device(self) -> str:  # type: ignore[override]
-        title = f"{self.loaded.gpu.name}, {self.loaded.title}, {self.engine.attention} attention"
+        title = f"{self._device.gpu.name}, {self._plan.title}, {self.engine.attention} attention"
         return title if self.can_capture else f"{title}, without CUDA graphs (capture failed)"
 
-    @property
-    def gives_hidden(self) -> bool:
-        return not self.whole or super().gives_hidden
 
+class _Plan:
+    """A deserialized engine. All its execution contexts share one stream and one scratch buffer."""
 
-class _EngineBody(Body):
-    """The plugin reads and writes any seat. Native attention only reads, and a kernel then writes."""
-
-    def __init__(self, bundle: Bundle, loaded: LoadedEngine) -> None:
-        engine, device, self._loaded = loaded.engine, loaded.device, loaded
-        assert engine.manifest.body is not None
-        self._built = built = engine.manifest.body
-        self._weights = weights.upload(device, built.tensors, weights.mapped(bundle))
-        super().__init__(
-            built.ring_contract(bundle.contract),
-            DeviceHead(device, bundle.contract, built.tensors, self._weights),
-            engine.max_batch,
-            side_by_side=engine.attention == "native",
+    def __init__(self, engine: Engine, file: Path, device: Device) -> None:
+        self.engine, self.device = engine, device
+        self._trt = trt = load_library(engine.manifest.library)
+        self.title, self._log = (
+            f"{TITLES[engine.manifest.library]} {trt.__version__}",
+            message_log(trt),
         )
-        self.first_seats = engine.max_batch + 1
-        if not self.side_by_side:
-            self.most_seats = built.max_streams
-            self.full_remedy = "end some, or build with a profile whose max_streams is greater"
+        self._check_fits()
+        if engine.attention == "plugin":
+            plugin.register(trt)
+        self._runtime = trt.Runtime(self._log)
+        self._plan = self._runtime.deserialize_cuda_engine(file.read_bytes())
+        if self._plan is None:
+            raise UnavailableError(
+                f"{self.title} can't load {file} on {device.gpu.name} ({self._log.reason()}); {REBUILD}"
+            )
+        self._scratch = device.allocate(self._plan.device_memory_size_v2)
+        self._our_scratch = trt.ExecutionContextAllocationStrategy.USER_MANAGED
 
-    def prepare(self, batch: int, length: int, tensors: Mapping[str, Span], rings: Rings) -> Work:
-        device, memories = (
-            self._loaded.device,
-            dict(zip(self.contract.memory_names, rings.spans, strict=True)),
+    def prepare(
+        self,
+        inputs: Sequence[TensorSpec],
+        outputs: Sequence[TensorSpec],
+        sizes: tuple[int, int, int],
+        buffers: Mapping[str, Buffer],
+    ) -> Work:
+        """Returns what queues one run, in a context of its own, which a CUDA graph needs unchanged."""
+        manifest, (batch, length, _) = self.engine.manifest, sizes
+        settings = self._rtx_settings if manifest.library == RTX else self._our_scratch
+        context = self._plan.create_execution_context(settings)
+        self._check(context is not None, "create an execution context")
+        # Profiles go from the general to the specific, and the last that fits is the best.
+        if profile := max(
+            i for i, each in enumerate(manifest.profiles) if length <= each.max_length
+        ):
+            context.set_optimization_profile_async(profile, self.device.stream)
+        context.set_device_memory(self._scratch.address, self._scratch.n_bytes)
+        for spec in inputs:
+            shaped = context.set_input_shape(spec.name, sized(spec, *sizes))
+            self._check(shaped, f"take {batch} rows of {length} tokens")
+        bound = {spec.name: buffers[spec.name] for spec in (*inputs, *outputs)}
+        for name, buffer in bound.items():
+            self._check(context.set_tensor_address(name, buffer.address), f"bind {name}")
+        return functools.partial(self._enqueue, context, bound)
+
+    def _enqueue(self, context: Any, bound: object) -> None:
+        """`bound` is here to live as long as the context."""
+        self._check(context.execute_async_v3(self.device.stream), "run the step")
+
+    @functools.cached_property
+    def _rtx_settings(self) -> Any:
+        """TensorRT-RTX would specialize in the background, after the graph took generic kernels."""
+        settings = self._plan.create_runtime_config()
+        settings.set_execution_context_allocation_strategy(self._our_scratch)
+        eagerly = self._trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        settings.dynamic_shapes_kernel_specialization_strategy = eagerly
+        # Shared, so that each new context doesn't compile the same kernels again.
+        self._kernel_cache = settings.create_runtime_cache()
+        self._check(settings.set_runtime_cache(self._kernel_cache), "make a kernel cache")
+        return settings
+
+    def _check(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            raise UnavailableError(
+                f"{self.title} couldn't {action} ({self._log.reason()}); run: txl-export doctor"
+            )
+
+    def _check_fits(self) -> None:
+        built, gpu = self.engine.manifest, self.device.gpu
+        if built.library_version.split(".")[:3] != self._trt.__version__.split(".")[:3]:
+            raise UnavailableError(
+                f"this engine was built by {TITLES[built.library]} {built.library_version}, and "
+                f"this machine has {self._trt.__version__}; {REBUILD}"
+            )
+        chips = [built.sm] if built.sm else [sm for sm in RTX_CHIPS if sm >= AMPERE]
+        if gpu.sm not in chips:
+            raise UnavailableError(
+                f"this engine was built for SM {', '.join(map(str, chips))}, "
+                f"and {gpu.name} is SM {gpu.sm}; {REBUILD}"
+            )
+
+
+class _BodyPool(DevicePool):
+    def __init__(self, bundle: Bundle, plan: _Plan) -> None:
+        super().__init__(bundle.contract, plan.device)
+        weights, engine, tables = (
+            Weights.of(bundle),
+            plan.engine,
+            Tables(plan.device, self.contract),
         )
-        bound = {**tensors, **memories, **self._weights}
-        if not self.side_by_side:
-            bound |= {NEW + name: span for name, span in memories.items()}
-            return self._loaded.prepare(batch, length, rings.n_seats, bound)
+        self._plan, self._layout = plan, BodyLayout(self.contract, weights, engine.attention)
+        layout, self._max_batch = self._layout, engine.max_batch
+        self._inputs, self._results = layout.step_inputs, layout.outputs[:1]
+        first, most = engine.max_batch + 1, engine.manifest.max_streams
+        self._rings = Rings(self.device, layout.contract, layout.capacity, first, most)
+        self._tables = {name: tables[table].values for name, table in layout.tables.items()}
+        self.head = DeviceHead(self.device, self.contract, weights.shared, tables)
 
-        spec, routine = self._built.outputs[1], routines.remember(self.contract)
-        states = device.allocate_for(spec, batch, length)
-        enqueue = self._loaded.prepare(batch, length, batch, bound | {spec.name: states})
-        pitch = aligned(rings.spans[0].n_bytes) // storage_of(spec.dtype).itemsize
-        operands = {"rings": rings.block, LENGTHS: tensors[LENGTHS], SEEN: tensors[SEEN]}
+    def _prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
+        layout, rings = self._layout, self._rings
+        buffers = {**tensors, **self._tables}
+        for name, ring in zip(self.contract.memory_names, rings.buffers, strict=True):
+            buffers[name] = buffers[NEW + name] = ring
+        if layout.remember:
+            buffers[STATES] = self.device.allocate(bytes_of(layout.outputs[1], batch, length))
+        sizes = batch, length, rings.n_rows
+        enqueue = self._plan.prepare(layout.inputs, layout.outputs, sizes, buffers)
 
         def step() -> None:
             enqueue()
-            device.launch(
-                routine, (length, batch, len(memories)), states=states, pitch=pitch, **operands
-            )
+            if layout.remember:
+                shape = layout.outputs[1].sized(batch, length)[1:]
+                rings.remember(layout.remember, buffers[STATES], shape, tensors)
 
         return step
+
+
+class _WholePool(DevicePool):
+    """model.engine computes every distribution on every step, and the host samples them."""
+
+    def __init__(self, contract: Contract, plan: _Plan) -> None:
+        super().__init__(contract, plan.device)
+        self._plan, engine, self.head = plan, plan.engine, ComputedHead(contract)
+        self._max_batch = engine.max_batch
+        self._rings = Rings(self.device, contract, contract.capacity, engine.max_batch + 1)
+        self._inputs = [spec for spec in engine.inputs if spec.name not in contract.memory_names]
+        self._results = [spec for spec in engine.outputs if not spec.name.startswith(NEW)]
+        apart = contract.states[:1] if engine.manifest.aliased else contract.states
+        self._new_states = {
+            NEW + spec.name: self.device.allocate(bytes_of(spec, engine.max_batch, 1))
+            for spec in apart
+        }
+
+    def _prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
+        device, engine, n_bytes = self.device, self._plan.engine, batch * self._rings.row_bytes
+        rings = dict(zip(self.contract.memory_names, self._rings.buffers, strict=True))
+        buffers = {**tensors, **rings, **{NEW + name: ring for name, ring in rings.items()}}
+        buffers |= self._new_states
+        enqueue = self._plan.prepare(engine.inputs, engine.outputs, (batch, length, batch), buffers)
+
+        def step() -> None:
+            enqueue()
+            for name, ring in rings.items():
+                if buffers[NEW + name] is not ring:
+                    device.copy(ring, buffers[NEW + name].part(0, n_bytes))
+
+        return step
+
+    def _predict(self, step: Step, *results: DeviceVectors) -> Prediction:
+        if step.targets is None or len(results) == 1:
+            return super()._predict(step, *results)
+        return _ScoredPrediction(self.head, step, *results)
+
+
+class _ScoredPrediction(Prediction):
+    """Its losses are the engine's own, so scoring downloads no distribution."""
+
+    def __init__(
+        self, head: ComputedHead, step: Step, log_probs: DeviceVectors, losses: DeviceVectors
+    ) -> None:
+        super().__init__(head, log_probs, step.lengths, step.targets)
+        self._losses = losses
+
+    def nll(self) -> Floats:
+        losses = np.asarray(self._losses).reshape(len(self._lengths), -1)
+        return np.where(np.arange(losses.shape[1]) < self._lengths[:, None], losses, np.float32(0))

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from txl_export.backends.cuda.compiler import AMPERE, compile_kernel, pack_kernels
+from txl_export.backends.cuda.head import head_kernels
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.contract import TensorSpec
-from txl_export.bundle.operator import OLDEST_SM
+from txl_export.bundle.weights import Weights
 from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.progress import StageProgress
-from txl_export.tensorrt.body import compiled_routines, describe_body
-from txl_export.tensorrt.libraries import RTX, TITLES, load_library, message_log, release_of
+from txl_export.tensorrt.libraries import RTX, TITLES, load_library, message_log, new_network
 from txl_export.tensorrt.manifest import (
     BODY,
     KERNELS,
     PLAN,
     PLUGIN_LIBRARY,
+    BodyLayout,
     Engine,
     EngineManifest,
     Shapes,
-    engine_io,
     sized,
+    whole_io,
 )
-from txl_export.tensorrt.plugin_library import load_plugin_library
-from txl_export.tensorrt.profiles import BuildProfile
+from txl_export.tensorrt.plugin import load_plugin_library, register
+from txl_export.tensorrt.profiles import MAX_ELEMENTS, BuildProfile
 from txl_export.tensorrt.target import Target
-
-if TYPE_CHECKING:
-    from txl_export.tensorrt.fusion import Fusion
 
 # TensorRT only warns that a profile's shapes don't fit the graph, and builds an engine anyway.
 _UNSOUND_PROFILE = "not self-consistent"
@@ -42,7 +42,6 @@ class BuildJob:
     folder: Path
     target: Target
     attention: str
-    aot: bool
     profile: BuildProfile
     timing_cache: Path | None
     parts: tuple[str, ...] = ("whole",)
@@ -51,27 +50,32 @@ class BuildJob:
 
 
 def run_build(job: BuildJob, progress: StageProgress) -> None:
-    """Write an engine folder, marked as not verified."""
-    from txl_export.tensorrt.graph import body_graph, engine_graph
+    """Writes an engine folder, marked as not verified."""
+    from txl_export.tensorrt.graph import PluginOptions, body_graph, whole_graph
 
     trt, bundle, contract = load_library(job.target.library), job.bundle, job.bundle.contract
-    shapes = job.profile.shapes(contract, whole="whole" in job.parts)
-    fusion = _register_plugin(trt, job) if job.attention == "plugin" else None
-    inputs, outputs = engine_io(contract) if "whole" in job.parts else ([], [])
-    body = describe_body(bundle, job.attention, job.profile) if "body" in job.parts else None
+    shapes, sm = job.profile.shapes(contract, whole="whole" in job.parts), job.target.sm or AMPERE
+    weights, plugin, max_streams = Weights.of(bundle), None, None
+    if job.attention == "plugin":
+        plugin = PluginOptions(sm, job.in_place)
+        load_plugin_library(trt, job.plugin_library) if job.plugin_library else register(trt)
+    inputs, outputs = whole_io(contract) if "whole" in job.parts else ([], [])
     progress("parsing", 0, 1)
     if inputs:
-        graph = engine_graph(bundle, fusion and replace(fusion, in_place=job.in_place))
-        plan = _build(trt, job, graph, _profiles(inputs, shapes, 1), progress)
-        (job.folder / PLAN).write_bytes(plan)
-    if body:
-        profiles = _profiles(body.inputs, shapes, body.max_streams)
-        plan = _build(trt, job, body_graph(bundle, body, fusion), profiles, progress)
-        (job.folder / BODY).write_bytes(plan)
+        graph, profiles = whole_graph(contract, weights, plugin), _profiles(inputs, shapes, 1)
+        (job.folder / PLAN).write_bytes(_build(trt, job, graph, profiles, progress))
+    if "body" in job.parts:
+        layout = BodyLayout(contract, weights, job.attention)
+        if layout.has_slots:
+            ring = math.prod(contract.memory_shape(layout.capacity))
+            max_streams = min(job.profile.streams, MAX_ELEMENTS // ring)
+        graph = body_graph(contract, weights, layout, plugin)
+        profiles = _profiles(layout.inputs, shapes, max_streams or 1)
+        (job.folder / BODY).write_bytes(_build(trt, job, graph, profiles, progress))
         progress("compiling the head", 0, 1)
-        (job.folder / KERNELS).write_bytes(
-            compiled_routines(bundle, body, job.attention, job.target.sm)
-        )
+        specs = filter(None, [*head_kernels(contract).values(), layout.remember])
+        kernels = {spec.key: compile_kernel(spec, sm) for spec in specs}
+        (job.folder / KERNELS).write_bytes(pack_kernels(kernels))
     if job.plugin_library:
         shutil.copyfile(job.plugin_library, job.folder / PLUGIN_LIBRARY)
     manifest = EngineManifest(
@@ -79,7 +83,7 @@ def run_build(job: BuildJob, progress: StageProgress) -> None:
         precision=contract.precision,
         attention=job.attention,
         plugin_layers=_plugin_layers(job),
-        needs_python=job.attention == "plugin" and not job.aot and not job.plugin_library,
+        needs_python=job.attention == "plugin" and not job.plugin_library,
         library=job.target.library,
         library_version=trt.__version__,
         sm=job.target.sm,
@@ -88,9 +92,10 @@ def run_build(job: BuildJob, progress: StageProgress) -> None:
         outputs=outputs,
         verified=False,
         verification="not verified: it was built without its GPU",
-        body=body,
+        body="body" in job.parts,
+        max_streams=max_streams,
         plugin_library=job.plugin_library is not None,
-        in_place=job.in_place or job.attention != "plugin",
+        aliased=bool(plugin and job.in_place and contract.states) and contract.memory == "kv",
     )
     Engine.seal(job.folder, manifest)
 
@@ -128,12 +133,9 @@ def _plugin_layers(job: BuildJob) -> int:
 
 def parse(trt: Any, bundle: Bundle, graph: bytes) -> tuple[Any, Any, Any]:
     """Polygraphy's loaders can't parse a graph in memory whose weights are in a file."""
-    log = message_log(trt)
-    builder = trt.Builder(log)
-    # TensorRT 10 needs the flag. TensorRT 11 has no other mode, and gave it another value.
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    log, (builder, network) = message_log(trt), new_network(trt)
     parser = trt.OnnxParser(network, log)
-    if not parser.parse(graph, str(bundle.path(files.MODEL).resolve())):
+    if not parser.parse(graph, str(bundle.path(files.WEIGHTS).resolve())):
         reason = " ".join(parser.get_error(0).desc().split()) if parser.num_errors else log.reason()
         raise UnavailableError(
             f"TensorRT {trt.__version__} can't parse this {bundle.contract.precision} graph "
@@ -147,37 +149,19 @@ def count_plugins(trt: Any, network: Any, expected: int) -> None:
     found = sum(layer.type == trt.LayerType.PLUGIN_V3 for layer in layers)
     if found != expected:
         raise CheckError(
-            f"TensorRT made {found} plugin layers, not {expected}, so attention would silently have "
-            "been something else; give --attention native, or upgrade TensorRT"
+            f"TensorRT made {found} plugin layers, not {expected}, so it "
+            "replaced our attention; give --attention native, or upgrade TensorRT"
         )
 
 
-def _register_plugin(trt: Any, job: BuildJob) -> Fusion:
-    from txl_export.tensorrt import aot_form
-    from txl_export.tensorrt import plugin as python_form
-    from txl_export.tensorrt.fusion import Fusion
-
-    if job.aot and not hasattr(trt, "QuickPluginCreationRequest"):
-        raise UnavailableError(
-            f"TensorRT {trt.__version__} has no ahead-of-time plugins; use 10.9 or later, or drop --aot"
-        )
-    if job.plugin_library:
-        load_plugin_library(trt, job.plugin_library)
-    else:
-        (aot_form if job.aot else python_form).register(trt)
-    # Before 10.7 the parser prefers a node's portable body to its plugin.
-    portable = job.target.library == RTX or release_of(trt.__version__) >= (10, 7)
-    return Fusion(job.target.sm or OLDEST_SM, job.aot, portable)
-
-
-def _profiles(inputs: list[TensorSpec], shapes: list[Shapes], seats: int) -> list[Any]:
+def _profiles(inputs: list[TensorSpec], shapes: list[Shapes], streams: int) -> list[Any]:
     from polygraphy.backend.trt import Profile
 
     profiles = [Profile() for _ in shapes]
     for profile, sizes in zip(profiles, shapes, strict=True):
         for spec in inputs:
             best = sized(spec, sizes.opt_batch, sizes.opt_length, sizes.opt_batch)
-            most = sized(spec, sizes.max_batch, sizes.max_length, seats)
+            most = sized(spec, sizes.max_batch, sizes.max_length, streams)
             profile.add(spec.name, sized(spec, 1, 1, 1), best, most)
     return profiles
 
@@ -201,7 +185,7 @@ def _configuration(trt: Any, job: BuildJob, profiles: list[Any], progress: Stage
     if job.target.library == RTX:
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-        create = CreateConfigRTX(**options, **_rtx_chips(trt, job.target))
+        create = CreateConfigRTX(**options, **_rtx_chips(job.target))
     else:
         create = CreateConfig(**options)
 
@@ -219,15 +203,9 @@ def _configuration(trt: Any, job: BuildJob, profiles: list[Any], progress: Stage
     return configure
 
 
-def _rtx_chips(trt: Any, target: Target) -> dict[str, Any]:
+def _rtx_chips(target: Target) -> dict[str, Any]:
     if target.gpu or target.sm is None:
         return {"use_gpu": bool(target.gpu)}
-    known = [name[2:] for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
-    if str(target.sm) not in known:
-        raise InputError(
-            f"TensorRT-RTX doesn't build for SM {target.sm}; give one of {', '.join(known)}, "
-            "or build on that GPU with TensorRT"
-        )
     return {"compute_capabilities": [divmod(target.sm, 10)]}
 
 

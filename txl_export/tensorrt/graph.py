@@ -1,98 +1,236 @@
-"""The ONNX graphs that the builder parses, both cut from the bundle's model.onnx.
-
-Their weights stay in the bundle's weights.bin, but for those that have to change.
-"""
+"""The ONNX graphs that the builder parses, written from export's layers with other attention."""
 
 from __future__ import annotations
 
-import onnx_ir as ir
+import functools
+from dataclasses import dataclass, replace
 
-from txl_export.bundle import Bundle, Contract, files
-from txl_export.bundle.contract import NEW
-from txl_export.bundle.operator import Geometry
-from txl_export.tensorrt import products
-from txl_export.tensorrt.editor import Editor, declare, inputs_of, made_by
-from txl_export.tensorrt.fusion import Fusion, fuse_attention
-from txl_export.tensorrt.manifest import SLOTS, BodyManifest, engine_io
-from txl_export.tensorrt.read_only import attend_without_writing
-
-
-def engine_graph(bundle: Bundle, fusion: Fusion | None = None) -> bytes:
-    """The whole model, with losses. With `fusion`, attention is the plugin's."""
-    contract, edit = bundle.contract, Editor(ir.load(bundle.path(files.MODEL)))
-    if fusion is not None:
-        each_row = edit.op("Unsqueeze", edit.op("Range", 0, edit.size(0), 1), [1])
-        fuse_attention(edit, contract, Geometry.of(contract), each_row, fusion)
-    if contract.output == "log_probs":
-        products.share_tables(edit)
-        products.use_logsumexp(edit)
-        inputs, outputs = engine_io(contract)
-        targets = edit.op("Unsqueeze", edit.input(inputs[-1]), [2])
-        picked = edit.op("GatherElements", edit.graph.outputs[0], targets, axis=2)
-        losses = edit.op("Neg", edit.op("Squeeze", picked, [2]))
-        edit.graph.outputs.append(declare(losses, outputs[-1]))
-    return _finished(edit, contract)
+from txl_export.backends.cuda.pool import HIDDEN, SLOTS, TARGETS
+from txl_export.backends.cuda.weights import is_quantized, padded, position_tables
+from txl_export.bundle import Contract
+from txl_export.bundle.contract import LENGTHS, NEW, SEEN, TOKEN_TYPES
+from txl_export.bundle.operator import AttentionSpec
+from txl_export.bundle.weights import Weight, Weights
+from txl_export.bundle.window import Window
+from txl_export.export import layers
+from txl_export.export.attention import ProjectedAttention, RingAttention
+from txl_export.export.builder import onnx_type
+from txl_export.export.graphs import model_outputs
+from txl_export.export.symbol import FLOAT, INT32, Symbol, Symbols, concat, where
+from txl_export.tensorrt.lowering import TensorRtBuilder
+from txl_export.tensorrt.manifest import NLL, STATES, BodyLayout, whole_io
 
 
-def body_graph(bundle: Bundle, body: BodyManifest, fusion: Fusion | None = None) -> bytes:
-    """From ids to hidden states, over the backend's rings and its one copy of the tables."""
-    contract, edit = bundle.contract, Editor(ir.load(bundle.path(files.MODEL)))
-    declared = {spec.name: spec for spec in body.inputs}
-    hidden = _hidden_states(edit, contract)
-    if fusion is not None:
-        geometry = Geometry.of(body.ring_contract(contract))
-        written = fuse_attention(edit, contract, geometry, edit.input(declared[SLOTS]), fusion)
+@dataclass(frozen=True)
+class PluginOptions:
+    sm: int
+    in_place: bool = True  # whether a ring's output has to be bound to its input
+
+
+def whole_graph(contract: Contract, weights: Weights, plugin: PluginOptions | None = None) -> bytes:
+    """Returns model.onnx's function, with losses. With `plugin`, that does the attention."""
+    builder, (taken, given) = TensorRtBuilder(is_quantized(contract)), whole_io(contract)
+    inputs, kinds = {spec.name: builder.input(spec) for spec in taken}, []
+    if plugin:
+        over_rings = _RingPlugin if contract.memory == "kv" else _WritingStatesPlugin
+        kinds = [functools.partial(kind, plugin) for kind in (over_rings, _SegmentPlugin)]
+    outputs = model_outputs(contract, inputs, weights, *kinds)
+    if TARGETS in inputs:
+        picked = outputs["log_probs"].op("GatherElements", inputs[TARGETS].unsqueeze(2), axis=2)
+        outputs[NLL] = picked.op("Squeeze", [2]).op("Neg")
+    for spec in given:
+        builder.output(outputs[spec.name], spec)
+    return builder.serialized()
+
+
+def body_graph(
+    contract: Contract, weights: Weights, layout: BodyLayout, plugin: PluginOptions | None = None
+) -> bytes:
+    """Returns the model from ids to hidden states, over the backend's rings and its tables."""
+    builder, config = TensorRtBuilder(is_quantized(contract)), contract.config
+    inputs = {spec.name: builder.input(spec) for spec in layout.inputs}
+    builder.tables = {table: inputs[name] for name, table in layout.tables.items()}
+    attention: ProjectedAttention
+    if plugin is None:
+        attention = _ReadOnlyAttention(layout.contract, inputs)
     else:
-        written = [_new_states(edit, contract, body.outputs[1].dtype)]
-        if contract.memory == "kv":
-            attend_without_writing(edit, contract, body.ring_contract(contract).capacity)
-    edit.set_outputs(zip([hidden, *written], body.outputs, strict=True))
-    for name in contract.memory_names:
-        declare(edit.values[name], declared[name])
-    edit.tidy()
-    for name in sorted(declared.keys() & body.tensors.keys()):
-        _look_up_in(edit, edit.values[name], edit.input(declared[name]))
-    return _finished(edit, contract)
+        kind = _RingPlugin if layout.has_slots else _StatesPlugin
+        attention = kind(replace(plugin, in_place=True), layout.contract, inputs)
+    rows = layers.forward(config, inputs[contract.input], attention, weights)
+    if missing := padded(config.hidden_width) - config.hidden_width:
+        rows = rows.op("Pad", [0, 0, 0, missing])
+    outputs = {HIDDEN: rows.reshape(attention.batch, attention.length, padded(config.hidden_width))}
+    outputs |= attention.outputs
+    if not layout.has_slots:
+        states = [outputs[name].op("Reshape", [0, 0, -1]) for name in contract.memory_names]
+        outputs[STATES] = concat([each.unsqueeze(0) for each in states], axis=0)
+    for spec in layout.outputs:
+        builder.output(outputs[spec.name].to(onnx_type(spec.dtype)), spec)
+    return builder.serialized()
 
 
-def _finished(edit: Editor, contract: Contract) -> bytes:
-    edit.tidy()
-    if contract.precision in ("int8", "int4"):
-        products.narrow_products(edit)
-        edit.tidy()
-    return ir.to_proto(edit.model).SerializeToString()
+class _PluginAttention(ProjectedAttention):
+    graph: TensorRtBuilder
+
+    def __init__(
+        self, plugin: PluginOptions, contract: Contract, segment: Symbol, lengths: Symbol
+    ) -> None:
+        super().__init__(contract, segment, lengths)
+        self.plugin, self.spec = plugin, AttentionSpec.of(contract)
+        self.shared: Symbols = {}  # the operands that all layers have in common
+
+    def unpadded(self, x: Symbol) -> Symbol:
+        """The kernel reads no padding."""
+        return x
+
+    def fused(self, w: Symbols, **operands: Symbol) -> Symbols:
+        table = w["positions"].operand
+        assert isinstance(table, Weight)
+        dtype, tables = onnx_type(self.spec.dtype), position_tables(self.contract, table, "float32")
+        for name, values in zip(("positions", "position_bias"), tables, strict=True):
+            operands[name] = self.graph.literal(values, dtype)
+        in_place = self.plugin.in_place and bool(self.spec.capacity)
+        found = self.graph.plugin(
+            self.spec, self.shared | operands, self.plugin.sm, in_place=in_place
+        )
+        return found | {"attended": found["attended"].to(operands["query"].dtype)}
+
+    def without_rings(self, **changes: bool) -> None:
+        self.spec = replace(
+            self.spec, capacity=0, mem_len=0, zero_start=False, key_mask=True, **changes
+        )
 
 
-def _hidden_states(edit: Editor, contract: Contract) -> ir.Value:
-    if contract.output == "hidden":
-        return edit.graph.outputs[0]
-    in_head = (node for node in edit.graph if str(node.name).startswith("head/"))
-    first = next(node for node in in_head if node.op_type in ("Gemm", "MatMul"))
-    rows = inputs_of(first.outputs[0])[0]
-    rows = (
-        inputs_of(rows)[0] if contract.memory_dtype != "float32" and made_by(rows, "Cast") else rows
-    )
-    segment = edit.op("Shape", edit.graph.inputs[0], end=2)
-    return edit.op("Reshape", rows, edit.op("Concat", segment, [contract.hidden_width], axis=0))
+class _RingPlugin(_PluginAttention):
+    """The plugin reads the rings of keys and values, and writes them."""
+
+    def __init__(self, plugin: PluginOptions, contract: Contract, inputs: Symbols) -> None:
+        super().__init__(plugin, contract, inputs[contract.input], inputs[LENGTHS])
+        self.spec = replace(self.spec, token_types=TOKEN_TYPES in inputs)
+        self.shared = {SLOTS: self.batch.op("Squeeze").arange().unsqueeze(1), **inputs}
+        self.outputs = {NEW + SEEN: inputs[SEEN] + inputs[LENGTHS]}
+
+    def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
+        keys, values = self.contract.memory_names_of(index)
+        rings = {"key_ring": self.shared[keys], "value_ring": self.shared[values]}
+        found = self.fused(w, query=query, key=key, value=value, **rings)
+        self.outputs |= {NEW + keys: found["new_key_ring"], NEW + values: found["new_value_ring"]}
+        return found["attended"]
 
 
-def _new_states(edit: Editor, contract: Contract, dtype: str) -> ir.Value:
-    """What each ring would have been given, [memories, batch, length, width]."""
-    states = (inputs_of(edit.values[NEW + name])[2] for name in contract.memory_names)
-    width = contract.config.d_attention if contract.memory == "kv" else contract.config.d_model
-    stacked = (edit.op("Unsqueeze", edit.op("Reshape", x, [0, 0, width]), [0]) for x in states)
-    return edit.cast(edit.op("Concat", *stacked, axis=0), dtype)
+class _SegmentPlugin(_PluginAttention):
+    """For a model with no memory, which takes a tokenizer's mask."""
+
+    def __init__(
+        self,
+        plugin: PluginOptions,
+        contract: Contract,
+        ids: Symbol,
+        mask: Symbol,
+        types: Symbol | None,
+    ) -> None:
+        super().__init__(plugin, contract, ids, ids.size(1).unsqueeze(0))
+        self.without_rings(sees_itself=True, token_types=types is not None)
+        self.shared = {"key_mask": mask} | ({TOKEN_TYPES: types} if types else {})
+
+    def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
+        return self.fused(w, query=query, key=key, value=value)["attended"]
 
 
-def _look_up_in(edit: Editor, stored: ir.Value, table: ir.Value) -> None:
-    """A quantized table's rows are scaled after the lookup, so that only they are dequantized."""
-    edit.graph.initializers.pop(str(stored.name))
-    (reader,) = stored.consumers()
-    if reader.op_type == "Gather":
-        stored.replace_all_uses_with(table)
-        return
-    (lookup,) = reader.outputs[0].consumers()
-    ids, scales = inputs_of(lookup.outputs[0])[1], inputs_of(reader.outputs[0])[1]
-    rows = edit.cast(edit.op("Gather", table, ids), "float32")
-    scale = edit.op("Unsqueeze", edit.op("Gather", scales, ids), [-1])
-    edit.replace(lookup.outputs[0], edit.op("Mul", rows, scale))
+class _StatesPlugin(_PluginAttention):
+    """For memories of hidden states: their keys and values are made again, and given outright."""
+
+    def __init__(self, plugin: PluginOptions, contract: Contract, inputs: Symbols) -> None:
+        super().__init__(plugin, contract, inputs[contract.input], inputs[LENGTHS])
+        self.without_rings(token_types=TOKEN_TYPES in inputs)
+        self.inputs, reach, ring = inputs, self.config.reach, contract.capacity - 1
+        ages, seen = self.graph.literal(range(reach, 0, -1)), inputs[SEEN]
+        self.earlier = (
+            ((seen + ring - ages) % ring).unsqueeze(2).op("Expand", [1, 1, self.config.d_model])
+        )
+        known = ages <= (seen.op("Max", reach) if self.config.zero_start else seen)
+        self.shared = {"key_mask": concat([known, self.valid], axis=1)}
+        if types := inputs.get(TOKEN_TYPES):
+            self.shared[TOKEN_TYPES] = types.op("Pad", [0, reach, 0, 0])
+
+    def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
+        (name,), shape = self.contract.memory_names_of(index), (self.batch, -1, self.config.d_model)
+        ring = self.inputs[name]
+        self.outputs[name] = x.to(ring.dtype).reshape(*shape)
+        states = concat(
+            [ring.op("GatherElements", self.earlier, axis=1), self.outputs[name]], axis=1
+        )
+        key, value = self.keys_and_values(states.reshape(-1, self.config.d_model), w)
+        return self.fused(w, query=self.project(x, w), key=key, value=value)["attended"]
+
+
+class _WritingStatesPlugin(_StatesPlugin):
+    """The same, for an engine that writes its own rings."""
+
+    def __init__(self, plugin: PluginOptions, contract: Contract, inputs: Symbols) -> None:
+        super().__init__(plugin, contract, inputs)
+        self.rings = RingAttention(contract, inputs)
+        self.outputs = self.rings.outputs
+
+    def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
+        attended = super().__call__(index, self.rings.unpadded(x), w)
+        (name,) = self.contract.memory_names_of(index)
+        self.rings.write(name, self.outputs[name])
+        return attended
+
+
+class _ReadOnlyAttention(ProjectedAttention):
+    """TensorRT's own attention, over rings that it only reads.
+
+    model.onnx writes the segment into each ring and then attends, for which TensorRT copies the
+    ring twice. Here the keys are the old ring and then the segment, and only their scores are put
+    together. The backend writes the segment afterwards, in place.
+    """
+
+    def __init__(self, contract: Contract, inputs: Symbols) -> None:
+        super().__init__(contract, inputs[contract.input], inputs[LENGTHS])
+        config, window, seen, t = self.config, Window.of(contract), inputs[SEEN], self.steps
+        self.inputs, self.capacity = inputs, BodyLayout.read_only_capacity(contract)
+        ring, positions = self.capacity - 1, self.graph.literal(range(self.capacity))
+        ages = (seen % ring + (ring - 1) - positions + ring) % ring + 1
+        remembered = (seen.like(config.mem_len) if config.zero_start else seen).op(
+            "Min", config.mem_len
+        )
+        known = concat([(ages <= remembered) & (positions < ring), self.valid], axis=1)
+        times = concat([ages * -1, t + seen * 0], axis=1)
+        distance = (t.unsqueeze(1) - times.unsqueeze(1)).to(INT32)
+        unseen = window.clamp + 1
+        ahead = (distance * -1).op("Min", window.ahead) + unseen
+        columns = where(distance < 0, ahead, distance.op("Min", window.clamp))
+        columns = where(known.unsqueeze(1) & (distance <= window.furthest), columns, unseen)
+        self.columns = columns.unsqueeze(1).op("Expand", [1, config.n_heads, 1, 1])
+        if types := inputs.get(TOKEN_TYPES):
+            key_types = types.op("Pad", [0, self.capacity, 0, 0]).unsqueeze(1, 2)
+            self.other_type = types.unsqueeze(1, 3).equals(key_types).op("Not")
+
+    def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
+        if self.contract.memory == "hidden":
+            (name,) = self.contract.memory_names_of(index)
+            self.outputs[name] = self.unpadded(x).reshape(self.batch, self.length, -1)
+        return super().__call__(index, x, w)
+
+    def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
+        names = self.contract.memory_names_of(index)
+        rings = [self.inputs[name] for name in names]
+        if self.contract.memory == "kv":
+            self.outputs |= dict(zip(names, (key, value), strict=True))
+        else:
+            made = self.keys_and_values(rings[0].reshape(-1, self.config.d_model), w)
+            rings = [each.transpose(0, 2, 1, 3) for each in made]
+        q, key, value = (
+            each.to(rings[0].dtype).transpose(0, 2, 1, 3) for each in (query, key, value)
+        )
+        # Keys times queries, because TensorRT would copy the ring to transpose it.
+        old = (rings[0] @ q.transpose(0, 1, 3, 2)).transpose(0, 1, 3, 2)
+        scores = concat([old, q @ key.transpose(0, 1, 3, 2)], axis=3).to(query.dtype)
+        weights = (
+            (scores + self.position_scores(query, w)).to(FLOAT).op("Softmax", axis=-1).to(q.dtype)
+        )
+        attended = weights.slice(3, 0, self.capacity) @ rings[1]
+        attended += weights.slice(3, self.capacity, 2**31 - 1) @ value
+        return attended.to(query.dtype).transpose(0, 2, 1, 3)

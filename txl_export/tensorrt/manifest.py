@@ -6,30 +6,33 @@ kernels.bin is what our own backend runs. A folder has either or both.
 
 from __future__ import annotations
 
-import functools
+import math
 import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from txl_export.bundle.contract import BATCH, LENGTH, Contract, Precision, TensorSpec
-from txl_export.bundle.folder import Bundle
+from txl_export.backends.cuda.attention import remember_spec
+from txl_export.backends.cuda.compiler import KernelSpec
+from txl_export.backends.cuda.pool import TARGETS, hidden_output, step_inputs
+from txl_export.backends.cuda.weights import padded, ring_contract
+from txl_export.bundle import Bundle, Contract
+from txl_export.bundle.contract import BATCH, LENGTH, NEW, TensorSpec
 from txl_export.bundle.integrity import check_file, describe_file
 from txl_export.bundle.manifest import holds_only, read_sealed, write_sealed
+from txl_export.bundle.weights import Weights
 from txl_export.errors import InputError
 
-FORMAT = "txl-export engine"
-FORMAT_VERSION = 2  # a folder that version 1 can describe is still written as that
+FORMAT, FORMAT_VERSION = "txl-export engine", 3
 MANIFEST, PLAN = "engine.json", "model.engine"
 BODY, KERNELS, PLUGIN_LIBRARY = "body.engine", "kernels.bin", "libtxl_plugin.so"
-TARGETS, NLL, HIDDEN, SLOTS = "targets", "nll", "hidden", "slots"
-SEATS = "seats"  # the axis of a body's rings: the streams that its pool has room for
+NLL, STATES = "nll", "new_states"
+STREAMS = "streams"  # the first axis of a plugin body's rings: all that its pool has room for
+REBUILD = "build it again: txl-export build BUNDLE -o DIR --force"
 
-_REMEDY = "build the engine again"
 
-
-def engine_io(contract: Contract) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    """The contract's tensors, and losses, so that scoring leaves the distributions on the device."""
+def whole_io(contract: Contract) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """Returns model.onnx's tensors and losses, with which scoring downloads no distribution."""
     if contract.output != "log_probs":
         return contract.inputs, contract.outputs
     return (
@@ -38,41 +41,49 @@ def engine_io(contract: Contract) -> tuple[list[TensorSpec], list[TensorSpec]]:
     )
 
 
-def step_inputs(contract: Contract, *, slots: bool) -> list[TensorSpec]:
-    """All that the host sends for one step of a body."""
-    sent = [spec for spec in contract.inputs if spec.name not in contract.memory_names]
-    return sent + [TensorSpec(SLOTS, "int64", (BATCH, 1))] * slots
-
-
-def hidden_output(contract: Contract) -> TensorSpec:
-    return TensorSpec(HIDDEN, "float32", (BATCH, LENGTH, contract.hidden_width))
-
-
-def sized(spec: TensorSpec, batch: int, length: int, seats: int) -> tuple[int, ...]:
-    sizes = {BATCH: batch, LENGTH: length, SEATS: seats}
+def sized(spec: TensorSpec, batch: int, length: int, streams: int) -> tuple[int, ...]:
+    sizes = {BATCH: batch, LENGTH: length, STREAMS: streams}
     return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int  # in the bundle's weights.bin
+class BodyLayout:
+    """What a body engine takes and gives.
 
+    With slots, the plugin reads and writes any stream's rings. Otherwise a batch's rings lie side
+    by side, and the engine only reads them: it gives the new states, which `remember` writes.
+    """
 
-@dataclass(frozen=True)
-class BodyManifest:
-    inputs: list[TensorSpec]
-    outputs: list[TensorSpec]  # the hidden states, then the new rings or the states for them
-    ring_precision: Precision
-    ring_segment_len: int  # the longest segment that its rings have room for
-    max_streams: int
-    tensors: dict[str, StoredTensor]  # the embedding's tables, which are inputs, and the head
+    def __init__(self, contract: Contract, weights: Weights, attention: str) -> None:
+        self.contract = own = ring_contract(contract)
+        self.has_slots = attention == "plugin" and own.memory == "kv"
+        self.capacity = own.capacity if attention == "plugin" else self.read_only_capacity(own)
+        # The embedding's tables are inputs, so that the head can share them.
+        self.tables = {k: w for k, w in weights.shared.items() if k.startswith("embed_table_")}
+        tables = [
+            TensorSpec(
+                name, "int8" if w.scales else own.memory_dtype, (w.shape[0], padded(w.shape[1]))
+            )
+            for name, w in self.tables.items()
+        ]
+        shape = STREAMS if self.has_slots else BATCH, *own.memory_shape(self.capacity)
+        rings = [TensorSpec(name, own.memory_dtype, shape) for name in own.memory_names]
+        self.step_inputs = step_inputs(own, slots=self.has_slots)
+        self.inputs = [*self.step_inputs, *rings, *tables]
+        self.remember: KernelSpec | None = None
+        if self.has_slots:
+            written = [replace(ring, name=NEW + ring.name) for ring in rings]
+        else:
+            states = len(rings), BATCH, LENGTH, math.prod(own.memory_shape(1))
+            written = [TensorSpec(STATES, own.memory_dtype, states)]
+            self.remember = remember_spec(
+                own, own.memory_dtype, slots=False, capacity=self.capacity
+            )
+        self.outputs = [hidden_output(own), *written]
 
-    def ring_contract(self, contract: Contract) -> Contract:
-        return replace(
-            contract, precision=self.ring_precision, max_segment_len=self.ring_segment_len
-        )
+    @staticmethod
+    def read_only_capacity(contract: Contract) -> int:
+        """TensorRT's attention may copy a ring to pad it, unless its size is a multiple of 8."""
+        return contract.capacity + -contract.capacity % 8
 
 
 @dataclass(frozen=True)
@@ -94,28 +105,27 @@ class EngineManifest:
     needs_python: bool
     library: str  # the module's name
     library_version: str
-    sm: int | None  # None: any GPU from Ampere on
+    sm: int | None  # None: any of TensorRT-RTX's GPUs from Ampere on
     profiles: list[Shapes]
     inputs: list[TensorSpec]  # model.engine's; empty if the folder has only a body
     outputs: list[TensorSpec]
     verified: bool
     verification: str  # the GPU and the parity result, or "not verified" and why
-    body: BodyManifest | None = None
+    body: bool = False
+    max_streams: int | None = None  # in a body's pool, where the plugin limits them
     plugin_library: bool = False
-    in_place: bool = True  # whether model.engine's plugin, if it has one, aliases its rings
+    aliased: bool = False  # whether each of model.engine's new_mem_* needs its input's address
 
     @property
     def file_names(self) -> list[str]:
-        whole, body = [PLAN] * bool(self.inputs), [BODY, KERNELS] * (self.body is not None)
+        whole, body = [PLAN] * bool(self.inputs), [BODY, KERNELS] * self.body
         return whole + body + [PLUGIN_LIBRARY] * self.plugin_library
 
 
-_SINCE_2 = {"body": None, "plugin_library": False, "in_place": True}
-
-
 class Engine:
+    """An engine folder, whose files have been checked. `path` is the folder, or a file in it."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        """`path` is the folder, or a file in it."""
         given = Path(path)
         self.folder = given.parent if os.path.isfile(given) else given  # noqa: PTH113 (never raises)
         named = self.folder == given or given.name in (MANIFEST, PLAN, BODY)
@@ -125,30 +135,24 @@ class Engine:
                 f"{given} is not an engine: it {cause}; make one with: txl-export build BUNDLE -o DIR"
             )
         self.manifest, listed = _read(self.folder / MANIFEST)
-        self.files = {name: check_file(self.folder, name, listed[name], _REMEDY) for name in listed}
+        self.files = {name: check_file(self.folder, name, listed[name], REBUILD) for name in listed}
         self.file = self.files.get(PLAN) or self.files[BODY]
         self.plugin_library = self.files.get(PLUGIN_LIBRARY)
-        # Whether each of model.engine's new_mem_* has to be bound to its input's address.
-        self.aliased = self.manifest.attention == "plugin" and self.manifest.in_place
         self.inputs, self.outputs = self.manifest.inputs, self.manifest.outputs
         self.attention, self.verified = self.manifest.attention, self.manifest.verified
+        self.max_batch = self.manifest.profiles[0].max_batch
 
     @classmethod
     def seal(cls, folder: Path, manifest: EngineManifest) -> Engine:
-        """Write the manifest for the files that are in a folder."""
-        fields = {k: v for k, v in asdict(manifest).items() if (k, v) not in _SINCE_2.items()}
+        """Writes the manifest for the files that are in a folder."""
         listed = {name: describe_file(folder / name) for name in manifest.file_names}
-        version = FORMAT_VERSION if fields.keys() & _SINCE_2.keys() else 1
-        write_sealed(folder / MANIFEST, FORMAT, version, {"engine": fields, "files": listed})
+        content = {"engine": asdict(manifest), "files": listed}
+        write_sealed(folder / MANIFEST, FORMAT, FORMAT_VERSION, content)
         return cls(folder)
 
     @staticmethod
     def is_engine(folder: Path) -> bool:
         return holds_only(folder, MANIFEST, FORMAT)
-
-    @functools.cached_property
-    def max_batch(self) -> int:
-        return max(shapes.max_batch for shapes in self.manifest.profiles)
 
     def whole_file(self) -> Path:
         if PLAN not in self.files:
@@ -159,7 +163,7 @@ class Engine:
         if self.manifest.graph_id != bundle.graph_id:
             raise InputError(
                 f"the engine in {self.folder} was built from another bundle than {bundle.folder}; "
-                f"give that bundle, or {_REMEDY}"
+                f"give that bundle, or {REBUILD}"
             )
 
     def to_dict(self) -> dict[str, Any]:
@@ -176,27 +180,20 @@ class Engine:
 
 def _read(path: Path) -> tuple[EngineManifest, dict[str, Any]]:
     document = read_sealed(path, FORMAT, FORMAT_VERSION)
+    if document["version"] < FORMAT_VERSION:
+        raise InputError(f"the engine in {path.parent} is from an earlier release; {REBUILD}")
     try:
         fields = document["engine"]
-        fields["profiles"] = [Shapes(**shapes) for shapes in fields["profiles"]]
-        if body := fields.get("body"):
-            tensors = {
-                k: StoredTensor(t["dtype"], tuple(t["shape"]), t["offset"])
-                for k, t in body["tensors"].items()
-            }
-            fields["body"] = BodyManifest(**body | _specs(body) | {"tensors": tensors})
-        manifest = EngineManifest(**fields | _specs(fields))
+        general, *others = (Shapes(**shapes) for shapes in fields["profiles"])
+        for side in ("inputs", "outputs"):
+            fields[side] = [
+                TensorSpec(s["name"], s["dtype"], tuple(s["shape"])) for s in fields[side]
+            ]
+        manifest = EngineManifest(**fields | {"profiles": [general, *others]})
         listed = {
             name: {key: document["files"][name][key] for key in ("bytes", "sha256")}
             for name in (manifest.file_names if manifest.body else [PLAN, *manifest.file_names])
         }
         return manifest, listed
-    except (AttributeError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is malformed ({error!r}); {_REMEDY}") from error
-
-
-def _specs(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        side: [TensorSpec(s["name"], s["dtype"], tuple(s["shape"])) for s in fields[side]]
-        for side in ("inputs", "outputs")
-    }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is malformed ({error!r}); {REBUILD}") from error

@@ -13,7 +13,7 @@ from txl_export import limits, resources
 from txl_export.bundle import Contract
 from txl_export.errors import InputError
 from txl_export.storage.jsonfile import read_json
-from txl_export.tensorrt.manifest import Shapes, engine_io
+from txl_export.tensorrt.manifest import Shapes, whole_io
 
 PARITY_BATCH = 2  # an engine that took fewer streams could never be checked
 MAX_ELEMENTS = 2**31 - 1  # TensorRT's limit for most tensors
@@ -30,6 +30,8 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class BuildProfile:
+    """The sizes that an engine takes and is tuned for. A profile file has the same keys."""
+
     description: str = ""
     opt_batch: int = 1
     max_batch: int = 8
@@ -37,7 +39,6 @@ class BuildProfile:
     one_token_profile: bool = True  # a second set of kernels, tuned for generation
     workspace_mib: int | None = None  # all of the GPU's memory
     optimization_level: int | None = None  # the builder's own default
-    ignored_keys: tuple[str, ...] = ()  # what its file had besides, for the build to report
     sm: int | None = None  # the chip that the profile is for
     max_streams: int | None = None  # in a plugin engine's pool, idle ones included
 
@@ -54,10 +55,11 @@ class BuildProfile:
 
     @property
     def streams(self) -> int:
+        """How many streams a plugin engine's pool may hold."""
         return max(self.max_streams or max(256, 16 * self.max_batch), self.max_batch, PARITY_BATCH)
 
     def shapes(self, contract: Contract, *, whole: bool = True) -> list[Shapes]:
-        """The general profile comes first: a runtime that chooses none gets that one."""
+        """Returns the optimisation profiles. The general one comes first: a runtime defaults to it."""
         batches = self.opt_batch, max(self.max_batch, PARITY_BATCH)
         _check_volume(
             contract if whole else dataclasses.replace(contract, output="hidden"), batches[1]
@@ -73,20 +75,11 @@ def profile_names() -> list[str]:
     return sorted(path.stem for path in resources.PROFILES.glob("*.json"))
 
 
-def load_profile(profile: str | os.PathLike[str] = "default", **changes: Any) -> BuildProfile:
-    """A shipped profile by name, or a JSON file, with those `changes` that aren't None."""
-    path = resources.PROFILES / f"{profile}.json" if profile in profile_names() else Path(profile)
-    if not os.path.exists(path):  # noqa: PTH110 (never raises)
-        raise InputError(
-            f"there is no profile {str(profile)!r}; give a JSON file or one of {', '.join(profile_names())}"
-        )
-    values, known = read_json(path), [field.name for field in dataclasses.fields(BuildProfile)]
-    known.remove("ignored_keys")
-    unknown = tuple(sorted(set(values) - set(known)))
-    try:
-        stored = BuildProfile(**{k: values[k] for k in known if k in values}, ignored_keys=unknown)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+def load_profile(
+    profile: BuildProfile | str | os.PathLike[str] = "default", **changes: Any
+) -> BuildProfile:
+    """Returns a shipped profile by name, or a JSON file's, with those `changes` that aren't None."""
+    stored = profile if isinstance(profile, BuildProfile) else _read(profile)
     given = {name: value for name, value in changes.items() if value is not None}
     # One batch size on its own moves the other out of its way.
     if "max_batch" in given:
@@ -96,8 +89,23 @@ def load_profile(profile: str | os.PathLike[str] = "default", **changes: Any) ->
     return dataclasses.replace(stored, **given)
 
 
+def _read(profile: str | os.PathLike[str]) -> BuildProfile:
+    path = resources.PROFILES / f"{profile}.json" if profile in profile_names() else Path(profile)
+    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+        raise InputError(
+            f"there is no profile {str(profile)!r}; give a JSON file or one of {', '.join(profile_names())}"
+        )
+    values, known = read_json(path), [field.name for field in dataclasses.fields(BuildProfile)]
+    if unknown := sorted(set(values) - set(known)):
+        raise InputError(f"{path} has an unknown key {unknown[0]!r}; use only {', '.join(known)}")
+    try:
+        return BuildProfile(**values)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
 def _check_volume(contract: Contract, max_batch: int) -> None:
-    inputs, outputs = engine_io(contract)
+    inputs, outputs = whole_io(contract)
     for spec in inputs + outputs:
         per_stream = math.prod(spec.sized(1, contract.max_segment_len))
         if max_batch * per_stream > MAX_ELEMENTS:

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from txl_export.backends.cuda.driver import find_gpu
+from txl_export.backends.cuda.attention import why_no_attention
+from txl_export.backends.cuda.device import find_gpu
 from txl_export.bundle import Contract
-from txl_export.bundle.operator import obstacle
 from txl_export.errors import InputError, UnavailableError
 from txl_export.optional import PackageError, installed
-from txl_export.tensorrt.builders import RTX_CHIPS, builder_for, install_command, precisions_of
-from txl_export.tensorrt.libraries import RTX, TENSORRT, TITLES, installed_libraries
+from txl_export.tensorrt.libraries import (
+    RTX,
+    RTX_CHIPS,
+    TENSORRT,
+    TITLES,
+    builder_for,
+    install_command,
+    installed_libraries,
+    precisions_of,
+)
 
 ATTENTIONS = ("auto", "plugin", "native")
 LIBRARIES = {"tensorrt": TENSORRT, "rtx": RTX}
@@ -24,7 +32,7 @@ class Target:
 
 
 def builder_installed() -> bool:
-    """Whether `build_engine` has a builder that works on this machine."""
+    """Returns whether `build_engine` has a builder that works on this machine."""
     try:
         choose_target(None, None)
     except UnavailableError:
@@ -32,12 +40,12 @@ def builder_installed() -> bool:
     return True
 
 
-def choose_target(library: str | None, sm: int | None, profile_sm: int | None = None) -> Target:
-    """The chip is `sm`, or else this machine's, or else the one that the profile is for."""
+def choose_target(library: str | None, sm: int | None) -> Target:
+    """Returns the builder for chip `sm`, or else for this machine's."""
     if library is not None and library not in LIBRARIES:
         raise InputError(f"library is {library!r}; give one of {', '.join(LIBRARIES)}")
     gpu, present = find_gpu(), installed_libraries()
-    sm = sm or (gpu.sm if gpu else profile_sm)
+    sm = sm or (gpu.sm if gpu else None)
     local = gpu if gpu is not None and sm == gpu.sm else None
     name = LIBRARIES[library] if library else builder_for(sm, local is not None, present)
     if name == TENSORRT and local is None:
@@ -48,9 +56,10 @@ def choose_target(library: str | None, sm: int | None, profile_sm: int | None = 
         )
     if name == RTX and sm is not None and sm not in RTX_CHIPS:
         remedy = (
-            "give --library tensorrt" if local
+            "give --library tensorrt"
+            if local
             else f"give one of {', '.join(map(str, RTX_CHIPS))}, or build on that GPU with TensorRT"
-        )  # fmt: skip
+        )
         raise InputError(f"TensorRT-RTX doesn't build for SM {sm}; {remedy}")
     needs = "building an engine" if local else "building an engine without its GPU"
     if name not in present:
@@ -61,9 +70,9 @@ def choose_target(library: str | None, sm: int | None, profile_sm: int | None = 
 
 
 def choose_attentions(
-    attention: str, contract: Contract, target: Target, aot: bool, plugin_library: bool = False
+    attention: str, contract: Contract, target: Target, plugin_library: bool = False
 ) -> tuple[list[str], list[str]]:
-    """The kinds to build, and notes that tell the user what was left out."""
+    """Returns the kinds to build, and notes that tell the user what was left out."""
     if attention not in ATTENTIONS:
         raise InputError(f"attention is {attention!r}; give one of {', '.join(ATTENTIONS)}")
     if contract.precision not in precisions_of(target.library, target.sm):
@@ -72,23 +81,17 @@ def choose_attentions(
             "export with --precision fp16"
         )
     if plugin_library:
-        if aot or attention == "native":
-            other = "--aot" if aot else "--attention native"
-            raise InputError(f"--plugin-library and {other} exclude each other; drop one")
+        if attention == "native":
+            raise InputError("--plugin-library and --attention native exclude each other; drop one")
         attention = "plugin"
     if attention == "native":
         return ["native"], []
-    reason, remedy = obstacle(contract, target.sm), "give --attention native"
-    failure: type[InputError | UnavailableError] = InputError
-    if reason is None and not installed("triton"):
-        reason, remedy = "compiling the plugin needs Triton", "run: pip install triton"
-        failure = UnavailableError
-    elif reason is None and aot and target.library == RTX:
-        reason, remedy = "TensorRT-RTX has no ahead-of-time plugins", "use TensorRT, or drop --aot"
-        failure = UnavailableError
+    reason = why_no_attention(contract.config.d_head, target.sm)
     if attention == "plugin":
+        if reason and not installed("triton"):
+            raise PackageError("compiling the plugin needs Triton", "pip install triton")
         if reason:
-            raise failure(f"{reason}; {remedy}")
+            raise InputError(f"{reason}; give --attention native")
         return ["plugin"], []
     if reason is None and target.gpu is None:
         reason = "choosing the plugin takes a timing on the target GPU"

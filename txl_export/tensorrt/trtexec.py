@@ -13,11 +13,11 @@ _FIRST_THAT_ALIASES = (10, 15)
 _VALUES = {"one": 1, "many": 2**20}
 
 
-def aliasing_gap(engine: Engine) -> str | None:
-    """Why NVIDIA's tools can't bind this engine's memories, if they can't."""
+def why_not_bindable(engine: Engine) -> str | None:
+    """Returns why NVIDIA's tools can't bind this engine's memories, if they can't."""
     built = engine.manifest
     old = built.library != RTX and release_of(built.library_version) < _FIRST_THAT_ALIASES
-    if not (engine.aliased and old):
+    if not (built.aliased and old):
         return None
     return (
         "before TensorRT 10.15 it can't bind the plugin's memories in place; "
@@ -25,17 +25,17 @@ def aliasing_gap(engine: Engine) -> str | None:
     )
 
 
-def trtexec_gap(engine: Engine) -> str | None:
+def why_no_trtexec(engine: Engine) -> str | None:
     if PLAN not in engine.files:
         return "it needs the whole model; build with --parts all"
     if engine.manifest.needs_python:
         return "it can't load a Python plugin; build with --plugin-library"
-    return aliasing_gap(engine)
+    return why_not_bindable(engine)
 
 
 def trtexec_command(engine: Engine) -> str | None:
-    """For a POSIX shell."""
-    if trtexec_gap(engine):
+    """Returns it for a POSIX shell, unless `why_no_trtexec` has a reason."""
+    if why_no_trtexec(engine):
         return None
     built = engine.manifest
     # One pattern for all the memories, which have one shape.

@@ -13,26 +13,40 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from txl_export.backends.cuda.compiler import why_no_kernels
 from txl_export.bundle import Bundle, files
 from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.limits import check_range
 from txl_export.optional import require
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage import atomic
-from txl_export.tensorrt.body import body_obstacle
+from txl_export.tensorrt.backend import TensorRtBackend
 from txl_export.tensorrt.builder import BuildJob, run_build
-from txl_export.tensorrt.child import run_in_child
-from txl_export.tensorrt.libraries import TENSORRT
+from txl_export.tensorrt.libraries import TENSORRT, load_library, run_isolated
 from txl_export.tensorrt.manifest import Engine
+from txl_export.tensorrt.plugin import load_plugin_library
 from txl_export.tensorrt.profiles import PARITY_BATCH, BuildProfile, load_profile
 from txl_export.tensorrt.target import Target, choose_attentions, choose_target
-from txl_export.workflows.trial import Trial, run_trial
+from txl_export.tensorrt.trtexec import trtexec_command
 
 PARTS = ("all", "body", "whole")
+_TIMED_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate engine's first run on this machine's GPU."""
+
+    attention: str
+    passed: bool
+    summary: str
+    p50_ms: float | None = None  # a step at the profile's opt sizes, with transfers
 
 
 @dataclass(frozen=True)
 class BuildResult:
+    """What `build_engine` wrote, how each candidate did, and what the user should know."""
+
     engine: Engine
     trials: list[Trial]  # empty without the GPU
     notes: list[str]
@@ -40,10 +54,12 @@ class BuildResult:
     seconds: float
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns what `build --json` prints."""
         return self.engine.to_dict() | {
             "trials": [asdict(trial) for trial in self.trials],
             "notes": self.notes,
             "verify_command": self.verify_command,
+            "trtexec_command": trtexec_command(self.engine),
             "seconds": self.seconds,
         }
 
@@ -56,58 +72,45 @@ def build_engine(
     sm: int | None = None,
     profile: BuildProfile | str | os.PathLike[str] = "default",
     library: str | None = None,
-    aot: bool = False,
     timing_cache: str | os.PathLike[str] | None = None,
     parts: str = "all",
     plugin_library: str | os.PathLike[str] | None = None,
     in_place: bool = True,
     force: bool = False,
     progress: StageProgress = no_stages,
+    **sizes: int | None,
 ) -> BuildResult:
-    """Write an engine folder. With the target GPU here, only an engine that passes parity is kept.
+    """Writes an engine folder. With the target GPU here, only an engine that passes parity is kept.
 
     `parts` is "body" for our own backend, "whole" for other programs, or "all". With `in_place`
-    off, the whole engine's plugin copies its rings, for a program that binds outputs apart.
+    off, the whole engine's plugin copies its rings, for a program that binds outputs apart. `sizes`,
+    such as `max_batch`, replace the profile's.
     """
     started, output = time.perf_counter(), Path(output)
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    profile = profile if isinstance(profile, BuildProfile) else load_profile(profile)
+    profile = load_profile(profile, **sizes)
     if parts not in PARTS:
         raise InputError(f"parts is {parts!r}; give one of {', '.join(PARTS)}")
-    if aot and not in_place:
-        raise InputError(
-            "an ahead-of-time plugin always works in place; drop --aot or --no-in-place"
-        )
-    profile.shapes(
-        bundle.contract, whole=parts != "body"
-    )  # refuses sizes that can't be built, before any work
-    target = choose_target(
-        library, None if sm is None else check_range("sm", sm, 70, 999), profile.sm
-    )
-    attentions, notes = choose_attentions(
-        attention, bundle.contract, target, aot, plugin_library is not None
-    )
+    profile.shapes(bundle.contract, whole=parts != "body")  # refuses bad sizes before any work
+    target = choose_target(library, profile.sm if sm is None else check_range("sm", sm, 70, 999))
+    attentions, notes = choose_attentions(attention, bundle.contract, target, bool(plugin_library))
     wanted = ("whole", "body") if parts == "all" else (parts,)
-    if "body" in wanted and (reason := body_obstacle(target.sm)):
+    if "body" in wanted and (reason := why_no_kernels(target.sm)):
         if parts == "body":
             raise UnavailableError(f"{reason}; give --parts whole")
         wanted = ("whole",)
         notes.append(f"Only the whole engine was built: {reason}.")
-    if profile.ignored_keys:
-        notes.append(f"The profile's unknown keys were ignored: {', '.join(profile.ignored_keys)}.")
     if profile.max_batch < PARITY_BATCH:
         notes.append(f"The engine takes batches up to {PARITY_BATCH}, which parity needs.")
     require("onnx_ir", "building an engine", "onnx onnx-ir")
-    bundle.path(files.MODEL)
+    bundle.path(files.WEIGHTS)
     cache = _timing_cache(target, Path(timing_cache) if timing_cache else None)
     plugin = Path(plugin_library).absolute() if plugin_library else None
     command = shlex.join(["txl-export", "parity", str(bundle.folder), "--engine", str(output)])
 
     with atomic.new_folder(output, force=force, is_ours=Engine.is_engine) as draft:
         jobs = [
-            BuildJob(
-                bundle, draft / kind, target, kind, aot, profile, cache, wanted, plugin, in_place
-            )
+            BuildJob(bundle, draft / kind, target, kind, profile, cache, wanted, plugin, in_place)
             for kind in attentions
         ]
         if target.gpu is None:
@@ -136,20 +139,39 @@ def build_engine(
 
 def _build(job: BuildJob, progress: StageProgress) -> None:
     job.folder.mkdir()
-    run_in_child(run_build, job, job.target.library, _labelled(job, progress))
+    run_isolated(job.target.library, run_build, job, progress=_labelled(job, progress))
 
 
 def _build_and_try(job: BuildJob, progress: StageProgress, *, alone: bool) -> Trial:
     """One candidate's failure leaves the other its chance."""
     try:
         _build(job, progress)
-        return run_in_child(
-            run_trial, (job.bundle, job.folder), job.target.library, _labelled(job, progress)
-        )
+        return run_isolated(job.target.library, run_trial, job, progress=_labelled(job, progress))
     except (CheckError, UnavailableError) as error:
         if alone:
             raise
         return Trial(job.attention, False, str(error))
+
+
+def run_trial(job: BuildJob, progress: StageProgress) -> Trial:
+    """Checks parity on each part, with the C++ plugin if there is one, and times the last."""
+    from txl_export.parity import check_parity
+    from txl_export.tasks.timing import time_backends
+
+    if job.plugin_library:
+        load_plugin_library(load_library(job.target.library), job.plugin_library)
+    for part in job.parts:
+        backend = None  # frees the last one first
+        backend = TensorRtBackend(job.bundle, job.folder, whole=part == "whole")
+        parity = check_parity(job.bundle, backend, progress=lambda *done: progress("parity", *done))
+        if not parity.passed:
+            return Trial(job.attention, False, parity.summary)
+    progress("timing", 0, 1)
+    sizes = backend.engine.manifest.profiles[0]
+    (timing,) = time_backends(
+        [backend], batch=sizes.opt_batch, segment_len=sizes.opt_length, steps=_TIMED_STEPS
+    )
+    return Trial(job.attention, True, parity.summary, timing.p50_ms)
 
 
 def _fastest(trials: list[Trial]) -> Trial:

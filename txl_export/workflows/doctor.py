@@ -5,27 +5,51 @@ from __future__ import annotations
 import functools
 import platform
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
 
-from txl_export.backends.cpu.binding import instruction_sets
-from txl_export.backends.cuda.driver import Gpu, require_gpu
-from txl_export.bundle.operator import OLDEST_SM
-from txl_export.errors import UnavailableError
-from txl_export.optional import PackageError, installed
-from txl_export.tensorrt import builders
-from txl_export.tensorrt.libraries import TENSORRT, TITLES, installed_libraries
+from txl_export.backends.cpu import binding
+from txl_export.backends.cuda.compiler import OLDEST_SM
+from txl_export.backends.cuda.device import Gpu, require_gpu
+from txl_export.errors import TxlError, UnavailableError
+from txl_export.machine.child import ChildDied, run_in_child
+from txl_export.machine.onnx_runtime import load_onnxruntime
+from txl_export.optional import PackageError, installed, require
+from txl_export.tensorrt import libraries
+from txl_export.tensorrt.libraries import RTX, TENSORRT, TITLES, installed_libraries
 from txl_export.version import VERSION
-from txl_export.workflows import probes
-from txl_export.workflows.probes import Check, Gap, probe
 
 _LISTED = (
-    "numpy", "torch", "onnx", "onnx-ir", "onnxscript", "onnxruntime", "onnxruntime-gpu",
-    "tensorrt", "tensorrt-rtx", "polygraphy", "triton", "cuda-bindings",
-)  # fmt: skip
+    "numpy",
+    "torch",
+    "onnx",
+    "onnx-ir",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "tensorrt",
+    "tensorrt-rtx",
+    "polygraphy",
+    "triton",
+    "cuda-bindings",
+)
 _COMPILE_FUSED = "pip install ziglang && python -m txl_export.backends.cpu.compiler"
+_SECONDS = 120
+_RELU = bytes.fromhex(  # a graph with one node
+    "08083a350a0e0a0178120179220452656c753a001201675a0f0a0178120a0a08080112"
+    "040a020801620f0a0179120a0a08080112040a02080142040a001012"
+)
+
+
+@dataclass(frozen=True)
+class Gap:
+    problem: str
+    remedy: str
+
+
+Check = Callable[[], Gap | None]
 
 
 @dataclass(frozen=True)
@@ -49,10 +73,11 @@ class Diagnosis:
 
 
 def diagnose() -> Diagnosis:
+    """Returns what works on this machine, with the problem and its remedy for all that doesn't."""
     packages = {name: _version(name) for name in _LISTED}
     gpu, no_gpu, no_driver = _find_gpu()
-    sm, cuda_12 = gpu.sm if gpu else None, builders.has_cuda_12(gpu)
-    library = builders.builder_for(sm, gpu is not None, installed_libraries())
+    sm, cuda_12 = gpu.sm if gpu else None, libraries.has_cuda_12(gpu)
+    library = libraries.builder_for(sm, gpu is not None, installed_libraries())
 
     def has_gpu() -> Gap | None:
         return no_gpu
@@ -70,10 +95,10 @@ def diagnose() -> Diagnosis:
     def recent_gpu() -> Gap | None:
         if gpu is None or gpu.sm >= OLDEST_SM:
             return None
-        return Gap(f"{gpu.name} is older than Ampere", "txl-export build --attention native")
+        return Gap(f"{gpu.name} is older than Turing", "txl-export build --attention native")
 
-    install = builders.install_command(library, gpu)
-    engines = [_modules(install, library), probe(install, builders.try_builder, library, bool(gpu))]
+    install = libraries.install_command(library, gpu)
+    engines = [_modules(install, library), probe(install, try_builder, library, bool(gpu))]
     builder = [
         *engines,
         _modules("pip install polygraphy", "polygraphy"),
@@ -81,12 +106,12 @@ def diagnose() -> Diagnosis:
     ]
     triton = _modules("pip install triton", "triton")
     torch = _modules("pip install torch", "torch")
-    torch_cuda = [has_driver, torch, probe(_torch_remedy(cuda_12), probes.torch_sees_gpu)]
+    torch_cuda = [has_driver, torch, probe(_torch_remedy(cuda_12), torch_sees_gpu)]
     on_cpu = [_modules("pip install onnxruntime", "onnxruntime"), one_runtime]
     on_cuda = [has_driver, *on_cpu, _provider("CUDA", _cuda_provider_remedy(cuda_12))]
     checks: dict[str, list[Check]] = {
         "export": [_modules("pip install torch onnx onnx-ir", "torch", "onnx", "onnx_ir"), *on_cpu],
-        "backend fused": [probe(_COMPILE_FUSED, probes.fused_library)],
+        "backend fused": [probe(_COMPILE_FUSED, fused_library)],
         "backend onnxruntime": [
             *on_cpu,
             _provider("CPU", "pip install --force-reinstall onnxruntime"),
@@ -95,18 +120,18 @@ def diagnose() -> Diagnosis:
         "build, native attention": builder,
         "build, plugin attention": [*builder, triton, recent_gpu],
         "backend tensorrt": [has_gpu, *engines],
-        "backend fused-cuda": [*torch_cuda, triton, recent_gpu],
+        "backend fused-cuda": [has_gpu, triton, recent_gpu],
         "backend onnxruntime-cuda": on_cuda,
         "backend onnxruntime-tensorrt": [
             *on_cuda,
-            _provider("Tensorrt", builders.install_command(TENSORRT, gpu)),
+            _provider("Tensorrt", libraries.install_command(TENSORRT, gpu)),
         ],
         "backend eager-cuda": torch_cuda,
     }
     gaps = _first_gaps(checks)
     details = {"build, native attention": _builder_detail(library, sm)}
     if gaps["backend fused"] is None:
-        details["backend fused"] = f"on {instruction_sets()[0]}"
+        details["backend fused"] = f"on {binding.instruction_sets()[0]}"
     capabilities = [
         Capability(name, False, **asdict(gap))
         if gap
@@ -118,7 +143,11 @@ def diagnose() -> Diagnosis:
         "python": platform.python_version(),
         "platform": platform.platform(),
     }
-    described = {"name": gpu.name, "sm": gpu.sm, "driver_cuda": gpu.cuda_version} if gpu else None
+    described = gpu and {
+        "name": gpu.name,
+        "sm": gpu.sm,
+        "driver_cuda": "{}.{}".format(*gpu.cuda_version),
+    }
     return Diagnosis(system, described, packages, capabilities)
 
 
@@ -129,19 +158,19 @@ def _first_gaps(checks: dict[str, list[Check]]) -> dict[str, Gap | None]:
 
 
 def _builder_detail(library: str, sm: int | None) -> str:
-    chips = sm or ", ".join(map(str, builders.RTX_CHIPS))
-    precisions = f", in {', '.join(builders.precisions_of(library, sm))}" if sm else ""
+    chips = sm or ", ".join(map(str, libraries.RTX_CHIPS))
+    precisions = f", in {', '.join(libraries.precisions_of(library, sm))}" if sm else ""
     return f"{TITLES[library]} for SM {chips}{precisions}"
 
 
 def _cuda_provider_remedy(cuda_12: bool) -> str:
-    if builders.is_jetson():
+    if libraries.is_jetson():
         return "PyPI has no onnxruntime-gpu for Jetson, so build an engine"
     return f"pip install 'onnxruntime-gpu[cuda,cudnn]{'<1.27' * cuda_12}'"
 
 
 def _torch_remedy(cuda_12: bool) -> str:
-    if builders.is_jetson():
+    if libraries.is_jetson():
         return "install NVIDIA's PyTorch for this JetPack"
     return (
         "install PyTorch's build for CUDA 12" if cuda_12 else "pip install --force-reinstall torch"
@@ -149,11 +178,11 @@ def _torch_remedy(cuda_12: bool) -> str:
 
 
 def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:
-    """The GPU, what keeps us from it, and what keeps every other library from it too."""
+    """Returns the GPU, what keeps us from it, and what keeps every other library from it too."""
     try:
         return require_gpu(), None, None
     except UnavailableError as error:
-        if not shutil.which("nvidia-smi") and not builders.is_jetson():
+        if not shutil.which("nvidia-smi") and not libraries.is_jetson():
             gap = Gap("no NVIDIA driver was found", "use a machine with an NVIDIA GPU")
         elif isinstance(error, PackageError):
             return None, Gap(error.problem, error.command), None
@@ -178,4 +207,68 @@ def _modules(remedy: str, *modules: str) -> Check:
 
 
 def _provider(prefix: str, remedy: str) -> Check:
-    return probe(remedy, probes.open_provider, f"{prefix}ExecutionProvider")
+    return probe(remedy, open_provider, f"{prefix}ExecutionProvider")
+
+
+def probe(remedy: str, trial: Callable[..., str | None], *arguments: Any) -> Check:
+    """Runs `trial`, which returns any problem, in a child, because a broken library can abort or hang."""
+
+    def check() -> Gap | None:
+        try:
+            problem = run_in_child(trial, *arguments, seconds=_SECONDS)
+        except PackageError as error:
+            problem = error.problem
+        except ChildDied as died:
+            problem = f"it {died}"
+        except (TxlError, OSError) as error:
+            problem = str(error)
+        return Gap(problem[:300], remedy) if problem else None
+
+    return check
+
+
+def fused_library() -> str | None:
+    try:
+        binding.library()
+    except UnavailableError as error:
+        built = binding.library_path().exists()
+        return (
+            f"its library can't be loaded ({error.__cause__})"
+            if built
+            else "its library wasn't built"
+        )
+    return None
+
+
+def open_provider(provider: str) -> str | None:
+    """ONNX Runtime lists providers whose libraries are absent, so only a session tells."""
+    onnxruntime = load_onnxruntime(gpu=provider != "CPUExecutionProvider")
+    session = onnxruntime.InferenceSession(_RELU, providers=[provider], enable_fallback=False)
+    return None if session.get_providers()[0] == provider else "its libraries didn't load"
+
+
+def torch_sees_gpu() -> str | None:
+    torch = require("torch", "this backend")
+    if not torch.cuda.is_available():
+        return "this PyTorch has no working CUDA"
+    torch.ones(1, device="cuda").sum().item()  # a build without this chip's kernels fails only here
+    return None
+
+
+def try_builder(library: str, on_gpu: bool) -> str | None:
+    """Returns why the library can't build a one-layer engine and, with a GPU, load it."""
+    trt = libraries.load_library(library)
+    log, (builder, network) = libraries.message_log(trt), libraries.new_network(trt)
+    layer = network.add_activation(
+        network.add_input("x", trt.float16, (8,)), trt.ActivationType.RELU
+    )
+    network.mark_output(layer.get_output(0))
+    config = builder.create_builder_config()
+    if library == RTX and on_gpu:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+    if (plan := builder.build_serialized_network(network, config)) is None:
+        return f"it can't build an engine ({log.reason()})"
+    if on_gpu and trt.Runtime(log).deserialize_cuda_engine(plan) is None:
+        return f"it can't load an engine ({log.reason()})"
+    return None

@@ -1,1 +1,1 @@
-"""The pool and the head on a GPU. TensorRT engines and `fused-cuda` differ only in their body."""
+"""Our code on an NVIDIA GPU. `fused-cuda` and TensorRT engines share all of it but their layers."""

@@ -1,165 +1,346 @@
-"""The adaptive softmax on the device, one cluster at a time. Only the answers come back."""
+"""The vocabulary head on a GPU. A batch's losses or tokens take at most three launches and one wait."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from txl_export import limits
-from txl_export.backends.cuda.interface import Device, Span
-from txl_export.backends.cuda.kernels import routines
-from txl_export.backends.cuda.kernels.routines import Routine
-from txl_export.bundle.contract import Contract
+from txl_export.backends.cuda.compiler import Kernel, KernelSpec, Tile
+from txl_export.backends.cuda.device import Buffer, Device
+from txl_export.backends.cuda.weights import (
+    Matrix,
+    Norm,
+    Part,
+    Rows,
+    Tables,
+    compute_dtype,
+    is_quantized,
+    linear_spec,
+    multiply,
+    pad,
+    padded,
+    parts_table,
+    product_tiles,
+    read,
+)
+from txl_export.backends.head import Head, HeadDistribution
+from txl_export.backends.sampling import Rule, check_finite
+from txl_export.bundle import Contract
 from txl_export.bundle.memory import Floats, Ints
-from txl_export.errors import InputError
-from txl_export.tensorrt.manifest import StoredTensor
+from txl_export.bundle.weights import Weight
 
-ROWS_AT_ONCE = 4096
-_LOGITS_AT_ONCE = 2**24
-
-
-@dataclass(frozen=True)
-class Product:
-    routine: Routine
-    outputs: int
-    weights: dict[str, str]  # the stored tensor for each of the routine's parameters
+_MAX_SPLITS = 256
+_SHAPES = {"MAX_SPLITS": _MAX_SPLITS, "MAX_PARTS": 1 << limits.MAX_CLUSTERS.bit_length()}
+_LOGITS_AT_ONCE = 2**25
+_SHARPNESS = 1e-20, 1e30  # what float32 can multiply by; beyond these, samples no longer change
+_LAST_UNIFORM = 1 - 2e-6  # float32's sums could fall short of a greater one
+_FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Cluster:
-    projection: Product | None
-    tables: list[Product]  # cluster 0 has a second, for the tails' totals
+class DeviceVectors:
+    """Rows of float32 on a GPU, by address, so that choosing and joining them moves nothing."""
 
-    @property
-    def columns(self) -> int:
-        return sum(table.outputs for table in self.tables)
+    device: Device
+    addresses: Ints
+    width: int
+    pitch: int  # each row is followed by zeros up to this
+    owners: tuple[Buffer, ...]
+    norm: Norm | None = None  # one that whoever reads them has yet to apply, which saves a launch
 
+    @classmethod
+    def of(
+        cls, device: Device, buffer: Buffer, width: int, pitch: int, rows: Ints
+    ) -> DeviceVectors:
+        return cls(device, buffer.address + 4 * pitch * rows, width, pitch, (buffer,))
 
-def clusters_of(contract: Contract, tensors: Mapping[str, StoredTensor]) -> list[Cluster]:
-    """The products that give each cluster's logits. `tensors` has `export.folding`'s names."""
+    def __len__(self) -> int:
+        return len(self.addresses)
 
-    def product(table: str, bias: str | None, gathers: bool) -> Product:
-        stored = tensors[table]
-        outputs, width = stored.shape if bias else stored.shape[::-1]
-        routine = routines.project(
-            width, stored.dtype, bias and tensors[bias].dtype, gathers=gathers
-        )
-        names = {"table": table, "scales": f"{table}_scales", "bias": bias}
-        return Product(routine, outputs, {k: v for k, v in names.items() if v and v in tensors})
+    def __getitem__(self, rows: Ints) -> DeviceVectors:
+        addresses, owners = self.addresses[rows], self.owners
+        if len(addresses) == 1 and len(self) > _FEW_ROWS:  # or an idle stream would keep them all
+            with self.device.in_use():
+                owners = (self.device.borrow(4 * self.pitch),)
+                self.device.copy(owners[0], Buffer(int(addresses[0]), 4 * self.pitch))
+            addresses = np.array([owners[0].address])
+        return replace(self, addresses=addresses, owners=owners)
 
-    clusters = []
-    for i in range(len(contract.config.clusters) if contract.output == "log_probs" else 0):
-        projects = f"head_projection_{i}" in tensors
-        tables = [(f"head_table_{i}", f"head_bias_{i}")]
-        tables += [("tails_table", "tails_bias")] * (i == 0 and bool(contract.config.cutoffs))
-        projection = product(f"head_projection_{i}", None, True) if projects else None
-        clusters.append(Cluster(projection, [product(*names, not projects) for names in tables]))
-    return clusters
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        """Downloads each run of neighbours as one piece."""
+        size, addresses = 4 * self.pitch, (normed := self.normed()).addresses
+        runs = np.split(addresses, np.flatnonzero(np.diff(addresses) != size) + 1)
+        pieces = [Buffer(int(run[0]), len(run) * size) for run in runs if len(run)]
+        with self.device.in_use():
+            rows = self.device.download(np.float32, *pieces).reshape(-1, self.pitch)
+        return rows[:, : normed.width]
 
+    def normed(self) -> DeviceVectors:
+        return self if self.norm is None else self.times(None)
 
-def routines_of(clusters: list[Cluster]) -> list[Routine]:
-    products = [p for c in clusters for p in (c.projection, *c.tables) if p is not None]
-    return [*(product.routine for product in products), *(routines.SCANS if clusters else ())]
-
-
-class DeviceHead:
-    """`vectors` are indices into `hidden`, which is [any number, width] in float32."""
-
-    def __init__(
-        self, device: Device, contract: Contract,
-        tensors: Mapping[str, StoredTensor], weights: Mapping[str, Span],
-    ) -> None:  # fmt: skip
-        self.device, self.width, self.ids = device, contract.hidden_width, contract.config.clusters
-        self._clusters, self._weights = clusters_of(contract, tensors), weights
-        with device.turn():
-            self._asked = device.pinned(4 * 2 * ROWS_AT_ONCE).view(np.int32)
-            self._answers = device.pinned(4 * (1 + limits.MAX_CLUSTERS) * ROWS_AT_ONCE).view(
-                np.float32
+    def times(self, matrix: Matrix | None) -> DeviceVectors:
+        """Returns the rows after their norm, times a matrix if there is one."""
+        device, x = self.device, Rows(None, "float32", len(self), self.width, self.pitch)
+        width = matrix.n_outputs if matrix else self.width
+        with device.in_use():
+            out = Rows(
+                device.borrow(4 * x.count * padded(width)), "float32", x.count, width, padded(width)
             )
-            self._asked_there = device.allocate(self._asked.nbytes)
-            self._answers_there = device.allocate(self._answers.nbytes)
+            operands = {"rows": device.send(self.addresses), "norm": self.norm}
+            if matrix:
+                multiply(device, x, matrix, out, **operands)
+            else:
+                multiply(device, x, None, None, normed=out.buffer, **operands)
+        return DeviceVectors.of(device, out.buffer, width, out.pitch, np.arange(x.count))
 
-    def losses(self, hidden: Span, vectors: Ints, targets: Ints) -> Floats:
-        """A tail is computed only for the vectors whose targets are in it."""
-        self._check_exists()
-        cluster_of = np.searchsorted([ids.stop for ids in self.ids], targets, side="right")
-        losses = np.zeros(len(targets), np.float32)
-        for index, ids in enumerate(self.ids):
-            here = np.flatnonzero((cluster_of == index) | (index == 0))
-            columns = targets[here] - ids.start
-            if index == 0:
-                columns = np.where(cluster_of, len(ids) + cluster_of - 1, columns)
-            for run in self.runs(index, len(here)):
-                _, summary = self.logits(index, hidden, vectors[here[run]], columns[run], 1)
-                losses[here[run]] += summary[:, 0] - summary[:, 1]
+
+@functools.cache
+def head_kernels(contract: Contract, norm_eps: float | None = None) -> dict[str, KernelSpec]:
+    """Returns all that the head launches. With `norm_eps`, its vectors have yet to be normed."""
+    if contract.output != "log_probs":
+        return {}
+    dtype, projects = compute_dtype(contract), _projects(contract)
+    shared = {"rows": "int64", "parts": "int64", **_floats("summaries", "out"), **_SHAPES}
+    shared |= {"FLOAT": dtype, "QUANTIZED": is_quantized(contract)}
+    if norm_eps is not None and not projects:
+        shared |= {"norm": "float32", "EPS": norm_eps}
+
+    def logits(rows: int, **mode: str) -> KernelSpec:
+        tiles = product_tiles(dtype, rows, 64)
+        return KernelSpec.of("head.logits", tiles, ["out_pitch"], **shared, **mode)
+
+    kernels = {
+        "narrow": logits(16, targets="int32"),
+        "wide": logits(64, targets="int32"),
+        "logits": logits(16, requests="float32"),
+        "losses": KernelSpec.of(
+            "head.losses",
+            [Tile(1, 1, 1)],
+            targets="int32",
+            **_floats("summaries", "picked", "out"),
+            **_SHAPES,
+        ),
+        "sample": KernelSpec.of(
+            "sampling.sample",
+            [Tile(1, 1, 1024, warps=8)],
+            parts="int64",
+            tokens="int32",
+            **_floats("requests", "summaries", "logits", "candidates"),
+            **_SHAPES,
+        ),
+    }
+    pointers = frozenset(["rows", "matrix", *["norm"] * (norm_eps is not None)])
+    for is_wide in (False, True) if projects else ():
+        spec = linear_spec(is_wide, None, dtype, "float32", pointers, "none", norm_eps)
+        kernels[f"project {is_wide}"] = spec
+    return kernels
+
+
+def _floats(*pointers: str) -> dict[str, str]:
+    return dict.fromkeys(pointers, "float32")
+
+
+def _projects(contract: Contract) -> bool:
+    return any(projection != "none" for projection in contract.config.output_projections)
+
+
+class DeviceHead(Head):
+    def __init__(
+        self,
+        device: Device,
+        contract: Contract,
+        weights: dict[str, Weight],
+        tables: Tables,
+    ) -> None:
+        super().__init__(contract)
+        self._device, self._contract = device, contract
+        self._projection: Matrix | None = None
+        if contract.output != "log_probs":
+            return
+        clusters, self._vocab_size = range(len(self.clusters)), contract.config.vocab_size
+        projections = [weights.get(f"head_projection_{i}") for i in clusters]
+        offsets = dict.fromkeys(projections, 0)
+        if _projects(contract):
+            self._projection, offsets = _joined(device, contract, projections)
+
+        def part(table: str, bias: str, first_id: int, cluster: int) -> Part:
+            biases = device.store(read(weights[bias].data, "float32"))
+            return Part(tables[weights[table]], first_id, biases, offsets[projections[cluster]])
+
+        parts = [
+            part(f"head_table_{i}", f"head_bias_{i}", self.clusters[i].start, i) for i in clusters
+        ]
+        if contract.config.cutoffs:
+            totals = part("tails_table", "tails_bias", self._vocab_size, 0)
+        else:
+            totals = Part(Matrix("", 0, 0, Buffer(0, 0)), self._vocab_size, None)
+        self._parts = [totals, *parts]
+        self._parts_table = parts_table(device, self._parts)
+        self._pitch = padded(self._vocab_size + len(self.clusters))
+
+    def upload(self, hidden: Floats) -> DeviceVectors:
+        with self._device.in_use():
+            buffer, (count, width) = self._device.send(pad(hidden)), hidden.shape
+        return DeviceVectors.of(self._device, buffer, width, padded(width), np.arange(count))
+
+    def join(self, parts: Sequence[DeviceVectors]) -> DeviceVectors:
+        if len({part.norm for part in parts}) > 1:  # as when a restored stream joins others
+            parts = [part.normed() for part in parts]
+        addresses = np.concatenate([part.addresses for part in parts])
+        owners = tuple(owner for part in parts for owner in part.owners)
+        return replace(parts[0], addresses=addresses, owners=owners)
+
+    def losses(self, vectors: DeviceVectors, targets: Ints) -> Floats:
+        device, count, n_parts = self._device, len(targets), len(self._parts)
+        losses = np.empty(count, np.float32)
+        if not count:
+            return losses
+        clusters = np.searchsorted([ids.stop for ids in self.clusters], targets, side="right")
+        order = np.argsort(clusters, kind="stable")  # so that few tiles need each tail
+        kernel = self._kernel("wide" if count >= _FEW_ROWS else "narrow", vectors)
+        with device.in_use():
+            wanted = device.send(np.stack([targets, clusters], axis=1)[order].astype(np.int32))
+            picked, out = device.borrow(4 * count * n_parts), device.borrow(4 * count)
+            row_tiles = -(-count // kernel.rows)
+            splits = -(-4 * device.gpu.multiprocessors // row_tiles)
+            found = self._logits(
+                kernel, vectors[order], splits, [range(n_parts)], picked, n_parts, targets=wanted
+            )
+            kernel = self._kernel("losses", vectors)
+            device.launch(kernel, [count], picked=picked, out=out, **found)
+            losses[order] = device.download(np.float32, out)
         return losses
 
-    def log_probs(self, hidden: Span, vectors: Ints) -> Floats:
-        self._check_exists()
-        whole = np.empty((len(vectors), self.ids[-1].stop), np.float32)
-        totals = np.zeros((len(vectors), len(self.ids)), np.float32)
-        for index, ids in enumerate(self.ids):
-            for run in self.runs(index, len(vectors)):
-                with self.device.turn():
-                    logits, summary = self.logits(index, hidden, vectors[run])
-                    found = self.device.fetch(logits).reshape(len(summary), -1) - summary
-                if index == 0:
-                    totals[run, 1:] = found[:, len(ids) :]
-                whole[run, ids.start : ids.stop] = found[:, : len(ids)] + totals[run, index, None]
-        return whole
+    def cluster(self, index: int, vectors: DeviceVectors) -> Floats:
+        ids, n_tails = self.clusters[index], 0 if index else len(self.clusters) - 1
+        found = [np.empty((0, len(ids) + n_tails), np.float32)]
+        for run in self._runs(len(vectors)):
+            # A request that no bound can settle has every part that is launched computed.
+            requests = self._requests([Rule(top_p=0.5)] * len(run), [()] * len(run))
+            with self._device.in_use():
+                parts = range(index + 1, index + 2) if index else range(2)
+                logits, _ = self._all_logits(vectors[run], requests, [parts])
+                starts = logits.address + 4 * self._pitch * np.arange(len(run))
+                columns = [(ids.start, len(ids))] + [(self._vocab_size, n_tails)] * bool(n_tails)
+                pieces = [Buffer(int(at) + 4 * c, 4 * n) for at in starts for c, n in columns]
+                found.append(self._device.download(np.float32, *pieces).reshape(len(run), -1))
+        shifted = np.concatenate(found)
+        shifted -= shifted.max(axis=1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
-    def runs(self, cluster: int, count: int) -> Iterator[slice]:
-        """As many vectors at a time as `logits` takes."""
-        self._check_exists()
-        step = max(1, min(_LOGITS_AT_ONCE // self._clusters[cluster].columns, ROWS_AT_ONCE))
-        return (slice(first, first + step) for first in range(0, count, step))
+    def sample(
+        self,
+        distributions: Sequence[HeadDistribution],
+        rules: Sequence[Rule],
+        uniforms: Sequence[Sequence[float]],
+    ) -> list[int]:
+        vectors = self.join([each.vector for each in distributions])
+        requests, device = self._requests(rules, uniforms), self._device
+        with device.in_use():
+            chosen = [
+                self._sample(vectors[run], requests[run])[0] for run in self._runs(len(rules))
+            ]
+            tokens = device.download(np.int32, *chosen).tolist()
+        check_finite(np.nan if min(tokens) < 0 else 0)
+        return tokens
 
-    def logits(
-        self, index: int, hidden: Span, vectors: Ints, columns: Ints | int = 0, picked: int = 0
-    ) -> tuple[Span, Floats]:
-        """A cluster's logits, and for each vector their logsumexp and `picked` from `columns` on."""
-        device, cluster, n = self.device, self._clusters[index], len(vectors)
-        with device.turn():
-            self._asked[:n], self._asked[n : 2 * n] = vectors, columns
-            device.upload(self._asked_there, self._asked[: 2 * n])
-            if (projection := cluster.projection) is not None:
-                projected = device.borrow(4 * n * projection.outputs)
-                self._project(projection, hidden, projected, n, projection.outputs)
-                hidden = projected
-            logits, first = device.borrow(4 * n * cluster.columns), 0
-            for table in cluster.tables:
-                self._project(table, hidden, logits.part(4 * first), n, cluster.columns)
-                first += table.outputs
-            summary = self.ask(
-                routines.SUMMARIZE, n * (1 + picked), n, logits=logits,
-                columns=self._asked_there.part(4 * n), n=cluster.columns, n_picked=picked,
-            )  # fmt: skip
-        return logits, summary.reshape(n, -1)
+    def top(self, distribution: HeadDistribution, k: int) -> tuple[Ints, Floats]:
+        device = self._device
+        with device.in_use():
+            token, pairs = self._sample(distribution.vector, self._requests([Rule(top_k=k)], [()]))
+            room = min(4 * k + 64, self._pitch)  # nearly always enough for all the candidates
+            found = device.download(np.float32, token, pairs.part(0, 8 * room))
+            check_finite(np.nan if found[:1].view(np.int32)[0] < 0 else 0)
+            count, best, found = int(found[1]), found[2], found[3:]
+            if count >= room:
+                found = device.download(np.float32, pairs.part(8, 8 * count))
+        gaps, ids = found[: 2 * count : 2], found[1 : 2 * count : 2].view(np.int32)
+        order = np.lexsort((ids, gaps))[:k]
+        return ids[order].astype(np.int64), np.where(gaps < 1e30, best - gaps, -np.inf)[order]
 
-    def ask(
-        self, routine: Routine, count: int, programs: int = 1, **arguments: Span | float
-    ) -> Floats:
-        """The first `count` values of a routine's `out`."""
-        with self.device.turn():
-            self.device.launch(routine, (programs, 1, 1), out=self._answers_there, **arguments)
-            self.device.download(self._answers[:count], self._answers_there)
-            self.device.wait()
-            return self._answers[:count].copy()
+    def _sample(self, vectors: DeviceVectors, requests: Floats) -> tuple[Buffer, Buffer]:
+        """Queues the launches, and returns where the tokens and the candidates will be."""
+        device, count, n_parts = self._device, len(vectors), len(self._parts)
+        # Tails have a launch of their own, in which those that no row needs are skipped. With
+        # projections they are narrow, and cost less than that launch would.
+        groups = [range(n_parts)] if self._projection else [range(2), range(2, n_parts)]
+        logits, found = self._all_logits(vectors, requests, groups)
+        tokens, pairs = device.borrow(4 * count), device.borrow(8 * count * self._pitch)
+        operands = {"logits": logits, "candidates": pairs, "tokens": tokens, "pitch": self._pitch}
+        device.launch(self._kernel("sample", vectors), [count], **operands, **found)
+        return tokens, pairs
 
-    def _project(self, product: Product, vectors: Span, out: Span, n: int, pitch: int) -> None:
-        operands = {name: self._weights[stored] for name, stored in product.weights.items()}
-        if "rows" in product.routine.pointers:
-            operands["rows"] = self._asked_there
-        programs = -(-n // routines.ROWS) * -(-product.outputs // routines.COLUMNS)
-        self.device.launch(
-            product.routine, (programs, 1, 1), vectors=vectors, out=out,
-            n_rows=n, n_outputs=product.outputs, pitch=pitch, **operands,
-        )  # fmt: skip
+    def _all_logits(
+        self, vectors: DeviceVectors, requests: Floats, groups: Sequence[range]
+    ) -> tuple[Buffer, dict[str, Any]]:
+        out, sent = self._device.borrow(4 * len(vectors) * self._pitch), self._device.send(requests)
+        kernel = self._kernel("logits", vectors)
+        return out, self._logits(
+            kernel, vectors, _MAX_SPLITS, groups, out, self._pitch, requests=sent
+        )
 
-    def _check_exists(self) -> None:
-        if not self._clusters:
-            raise InputError(
-                "this bundle gives hidden states and has no vocabulary head; export it without --output-kind hidden"
+    def _logits(
+        self,
+        kernel: Kernel,
+        vectors: DeviceVectors,
+        most_splits: int,
+        groups: Sequence[range],
+        out: Buffer,
+        out_pitch: int,
+        **question: Buffer,
+    ) -> dict[str, Any]:
+        """Queues a launch for each group of parts, and returns what the next kernel reads."""
+        device, x = self._device, vectors.times(self._projection) if self._projection else vectors
+        splits = min(most_splits, _MAX_SPLITS, -(-max(map(len, self.clusters)) // kernel.columns))
+        found = {"parts": self._parts_table, "n_parts": len(self._parts), "splits": splits}
+        found |= {"summaries": device.borrow(12 * len(x) * len(self._parts) * splits), **question}
+        operands = {"rows": device.send(x.addresses), "norm": x.norm, "out": out, **found}
+        sizes = {"n_rows": len(x), "width": x.width, "pitch": x.pitch, "out_pitch": out_pitch}
+        for parts in filter(None, groups):
+            grid = -(-len(x) // kernel.rows), splits, len(parts)
+            device.launch(kernel, grid, first_part=parts.start, **operands, **sizes)
+        return found
+
+    def _kernel(self, name: str, vectors: DeviceVectors) -> Kernel:
+        eps = vectors.norm.eps if vectors.norm else None
+        return self._device.kernel(head_kernels(self._contract, eps)[name])
+
+    def _requests(self, rules: Sequence[Rule], uniforms: Sequence[Sequence[float]]) -> Floats:
+        requests = np.zeros((len(rules), 3 + 2 * len(self.clusters)), np.float32)
+        for request, rule, numbers in zip(requests, rules, uniforms, strict=True):
+            sharpness = min(max(1 / rule.temperature, _SHARPNESS[0]), _SHARPNESS[1])
+            request[: 3 + len(numbers)] = (
+                sharpness,
+                min(rule.top_k, self._vocab_size),
+                rule.top_p,
+                *numbers,
             )
+        requests[:, 3:] = np.minimum(requests[:, 3:], _LAST_UNIFORM)
+        return requests
+
+    def _runs(self, count: int) -> Iterator[Ints]:
+        """Yields as many rows at a time as have room for all their logits."""
+        step = max(1, _LOGITS_AT_ONCE // self._pitch)
+        return (np.arange(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def _joined(
+    device: Device, contract: Contract, projections: Sequence[Weight | None]
+) -> tuple[Matrix, dict[Weight | None, int]]:
+    """Returns one matrix for all clusters' projections, and where each one's outputs start."""
+    dtype, blocks, offsets = compute_dtype(contract), list[NDArray[Any]](), {}
+    for projection in dict.fromkeys(projections):
+        if projection:
+            block = read(projection.data, dtype)
+        else:  # a cluster that has none gets the vector as it is
+            one = np.uint16(0x3F80) if dtype == "bfloat16" else np.ones((), dtype)
+            block = np.eye(contract.config.d_model, dtype=one.dtype) * one
+        offsets[projection] = sum(map(len, blocks))
+        blocks.append(pad(block).T)
+    return Matrix.of_rows(device, dtype, np.concatenate(blocks)), offsets

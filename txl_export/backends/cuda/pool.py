@@ -4,75 +4,172 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from txl_export.backends.cuda.head import DeviceHead
-from txl_export.backends.cuda.interface import Device, Span, Work, aligned, bytes_of
-from txl_export.backends.cuda.prediction import DevicePrediction
-from txl_export.backends.cuda.rings import Rings
+from txl_export.backends.cuda.compiler import KernelSpec
+from txl_export.backends.cuda.device import ALIGNMENT, Buffer, Device, Work, aligned
+from txl_export.backends.cuda.head import DeviceVectors
+from txl_export.backends.cuda.weights import Norm, padded
+from txl_export.backends.head import Head
 from txl_export.backends.pool import Pool, Slot, Step
 from txl_export.backends.prediction import Prediction
 from txl_export.bundle import Contract, Memory
-from txl_export.bundle.contract import LENGTHS, SEEN, TOKEN_TYPES
-from txl_export.bundle.memory import Floats, Ints
-from txl_export.tensorrt.manifest import HIDDEN, SLOTS, TARGETS, hidden_output, step_inputs
+from txl_export.bundle.contract import BATCH, LENGTH, LENGTHS, SEEN, TensorSpec
+from txl_export.bundle.dtypes import DTYPES
+from txl_export.bundle.memory import Floats, Ints, from_rings, to_rings
+from txl_export.errors import InputError
 
-_MAX_ELEMENTS = 2**31 - 256  # in one ring; kernels take the distance between rings as an int32
+HIDDEN, SLOTS, TARGETS = "hidden", "slots", "targets"
 
 
-class Body(ABC):
-    """A model's layers, from ids to hidden states, over rings that the pool owns."""
+def bytes_of(spec: TensorSpec, batch: int, length: int) -> int:
+    return math.prod(spec.sized(batch, length)) * DTYPES[spec.dtype].itemsize
 
-    first_seats = 8
-    full_remedy = "end some"
+
+def step_inputs(contract: Contract, *, slots: bool) -> list[TensorSpec]:
+    """Returns all that the host sends for one step."""
+    sent = [spec for spec in contract.inputs if spec.name not in contract.memory_names]
+    return sent + [TensorSpec(SLOTS, "int64", (BATCH, 1))] * slots
+
+
+def hidden_output(contract: Contract) -> TensorSpec:
+    return TensorSpec(HIDDEN, "float32", (BATCH, LENGTH, padded(contract.hidden_width)))
+
+
+class Rings:
+    """Every stream's memories in one allocation, [memories, rows, ...], which grows as they come.
+
+    Each of the pool's slots has a row, and moves only for layers that want a batch side by side.
+    """
 
     def __init__(
-        self, contract: Contract, head: DeviceHead | None, max_batch: int, *, side_by_side: bool
+        self, device: Device, contract: Contract, capacity: int, first: int, most: int | None = None
     ) -> None:
-        self.contract, self._head = contract, head  # the contract has the precision of the rings
-        self.max_batch = max_batch  # a larger step takes several passes
-        self.side_by_side = side_by_side  # whether row b has to be in seat b, or is in `slots[b]`
-        self.inputs = step_inputs(contract, slots=not side_by_side)
-        self.results = [hidden_output(contract)]
-        self.most_seats = _MAX_ELEMENTS // math.prod(contract.memory_shape(contract.capacity))
+        self._device, self.contract, self.capacity, self._most = device, contract, capacity, most
+        self._shape = contract.memory_shape(capacity)
+        self.row_bytes = math.prod(self._shape) * DTYPES[contract.memory_dtype].itemsize
+        self.row_of: dict[int, int] = {}
+        self.n_rows, self.buffers = (
+            0,
+            list[Buffer](),
+        )  # one for each memory; a new list if they move
+        self._resize(min(first, most or first))
+
+    def put(self, slot: int, memory: Memory) -> None:
+        targets = self._at(self._give_row(slot))
+        rings = to_rings(self.contract, [memory], self.capacity) if memory.seen else None
+        for index, target in enumerate(targets):
+            self._device.upload(target, rings[index]) if rings else self._device.zero(target)
+
+    def get(self, slot: int, seen: int) -> Memory:
+        dtype = DTYPES[self.contract.memory_dtype].numpy
+        rings = self._device.download(dtype, *self._at(self.row_of[slot]))
+        return from_rings(self.contract, list(rings.reshape(-1, 1, *self._shape)), 0, seen)
+
+    def copy(self, source: int, target: int) -> None:
+        self._copy_row(self._give_row(target), self.row_of[source])
+
+    def gather(self, slots: Sequence[int], front: int) -> None:
+        """Brings slots into the first `front` rows. One that is there already stays."""
+        if outside := [slot for slot in slots if self.row_of[slot] >= front]:
+            wanted, slot_in = set(slots), {row: slot for slot, row in self.row_of.items()}
+            rows = [row for row in range(front) if slot_in.get(row) not in wanted]
+            for slot, row in zip(outside, sorted(rows, key=slot_in.__contains__), strict=False):
+                if row in slot_in:
+                    self._move(slot_in[row], self._free_row())
+                self._move(slot, row)
+
+    def remember(
+        self,
+        kernel: KernelSpec,
+        states: Buffer,
+        shape: tuple[int, int, int],
+        step: Mapping[str, Buffer],
+    ) -> None:
+        """Writes a step's states, [memories, *shape], for layers that only read the rings."""
+        (batch, length, pitch), device = shape, self._device
+        device.launch(
+            device.kernel(kernel),
+            (length, batch, len(self.buffers)),
+            states=states,
+            rings=self.buffers[0],
+            pitch=pitch,
+            ring_lines=aligned(self.buffers[0].n_bytes) // ALIGNMENT,
+            **{name: step.get(name) for name in (LENGTHS, SEEN, SLOTS)},
+        )
+
+    def _give_row(self, slot: int) -> int:
+        self.row_of[slot] = self._free_row()
+        return self.row_of[slot]
+
+    def _free_row(self) -> int:
+        if len(self.row_of) == self.n_rows:
+            if self.n_rows == self._most:
+                raise InputError(
+                    f"this engine holds up to {self._most:,} streams; "
+                    "end some, or build it with a greater --max-streams"
+                )
+            more = self.n_rows + max(4, self.n_rows // 2)
+            self._resize(min(more, self._most or more))
+        return min(set(range(self.n_rows)) - set(self.row_of.values()))
+
+    def _move(self, slot: int, row: int) -> None:
+        self._copy_row(row, self.row_of[slot])
+        self.row_of[slot] = row
+
+    def _copy_row(self, target: int, source: int) -> None:
+        for to, buffer in zip(self._at(target), self._at(source), strict=True):
+            self._device.copy(to, buffer)
+
+    def _at(self, row: int) -> list[Buffer]:
+        return [buffer.part(row * self.row_bytes, self.row_bytes) for buffer in self.buffers]
+
+    def _resize(self, n_rows: int) -> None:
+        n_bytes, count = n_rows * self.row_bytes, len(self.contract.memory_names)
+        block = self._device.allocate(count * aligned(n_bytes))
+        buffers = [block.part(i * aligned(n_bytes), n_bytes) for i in range(count)]
+        for new, old in zip(buffers, self.buffers, strict=False):
+            self._device.copy(new, old)
+        self.n_rows, self.buffers = n_rows, buffers
+
+
+class DevicePool(Pool, ABC):
+    """A subclass sets these attributes, and supplies the layers through `_prepare`."""
+
+    head: Head
+    _rings: Rings
+    _max_batch: int  # a larger step takes several passes
+    _inputs: list[TensorSpec]  # without SLOTS among them, row b of a batch is row b of the rings
+    _results: list[TensorSpec]  # the first is what the head reads
+    _norm: Norm | None = None  # one that the layers leave to the head
+
+    def __init__(self, contract: Contract, device: Device) -> None:
+        super().__init__(contract)
+        self.device = device
+        self._graphs: dict[tuple[int, int], _StepGraph] = {}
+        self._bound: list[Buffer] = []
 
     @abstractmethod
-    def prepare(self, batch: int, length: int, tensors: Mapping[str, Span], rings: Rings) -> Work:
-        """What queues one step. `tensors` has the inputs, and room for the results."""
-
-    def predict(self, results: Mapping[str, Span], vectors: Ints, step: Step) -> Prediction:
-        """`vectors`, [rows, length], says where in the results each token's are."""
-        assert self._head is not None
-        return DevicePrediction(self._head, results[HIDDEN], vectors, step.lengths, step.targets)
-
-
-class DevicePool(Pool):
-    def __init__(self, contract: Contract, device: Device, body: Body) -> None:
-        super().__init__(contract)
-        self._device, self._body = device, body
-        with device.turn():
-            self._rings = Rings(
-                device, body.contract, body.first_seats, body.most_seats, body.full_remedy
-            )
-        self._buckets: dict[tuple[int, int], _Bucket] = {}
-        self._bound = self._rings.spans
+    def _prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
+        """Returns what queues one step. `tensors` has the inputs, and room for the results."""
 
     @property
     def state_bytes(self) -> int:
-        return self._body.contract.state_bytes
+        return 8 + len(self._rings.buffers) * self._rings.row_bytes
+
+    @property
+    def device_seconds(self) -> float | None:  # type: ignore[override]
+        with self.device.in_use():
+            return self.device.timed_seconds() if self._graphs else None
 
     def peek(self, slot: Slot, segment: Ints, lengths: Ints, targets: Ints) -> Floats:
-        """No row reads what a step writes, so where rows can share a seat, one fork serves all."""
-        losses, most = np.empty(targets.shape, np.float32), self._body.max_batch
-        for rows in (slice(first, first + most) for first in range(0, len(segment), most)):
-            count = len(lengths[rows])
-            forks = [self.fork(slot) for _ in range(count if self._body.side_by_side else 1)]
-            indices = [forks[row % len(forks)].index for row in range(count)]
-            step = Step(indices, [slot.seen] * count, segment[rows], lengths[rows], targets[rows])
-            with self._turn(), self._lock:
-                losses[rows] = self._step(step).nll()
+        losses = np.empty(targets.shape, np.float32)
+        for rows in self._passes(len(segment)):
+            forks = [self.fork(slot) for _ in lengths[rows]]
+            losses[rows] = self.step(forks, segment[rows], lengths[rows], targets[rows]).nll()
             del forks
         return losses
 
@@ -80,105 +177,103 @@ class DevicePool(Pool):
         """The host holds none of it, and the device refuses when its own memory runs out."""
 
     def _put(self, index: int, memory: Memory) -> None:
-        with self._device.turn():
+        with self.device.in_use():
             self._rings.put(index, memory)
 
     def _get(self, index: int, seen: int) -> Memory:
-        with self._device.turn():
+        with self.device.in_use():
             return self._rings.get(index, seen)
 
     def _copy(self, source: int, target: int, seen: int) -> None:
-        with self._device.turn():
+        with self.device.in_use():
             self._rings.copy(source, target)
 
     def _drop(self, index: int) -> None:
-        self._rings.drop(index)
+        self._rings.row_of.pop(index, None)
 
     def _step(self, step: Step) -> Prediction:
-        device, most, length = self._device, self._body.max_batch, step.segment.shape[1]
-        padded = length_bucket(self.contract, length)
-        passes = [slice(first, first + most) for first in range(0, len(step.slots), most)]
-        batches = [batch_bucket(len(step.slots[rows]), most) for rows in passes]
-        places, self.device_seconds = np.empty(len(step.slots), np.int64), 0.0
-        with device.turn():
+        device, length, passes = self.device, step.segment.shape[1], self._passes(len(step.slots))
+        sizes = (
+            1 << (length - 1).bit_length(),
+            self.contract.config.segment_len,
+            self.contract.max_segment_len,
+        )
+        padded_length = min(size for size in sizes if size >= length)
+        batches = [min(_padded_batch(len(step.slots[rows])), self._max_batch) for rows in passes]
+        sent = self._rings.contract.feed(step.segment, step.lengths, step.token_types)
+        sent |= {SEEN: np.array(step.seen)[:, None]}
+        sent |= {} if step.targets is None else {TARGETS: step.targets}
+        places, any_rows = np.empty(len(step.slots), np.int64), self._inputs[-1].name == SLOTS
+        with device.in_use(), device.timed():
             # The next step overwrites the graph's own buffers, so the prediction gets copies.
-            results = {
-                spec.name: device.borrow(bytes_of(spec, sum(batches), padded))
-                for spec in self._body.results
-            }
+            results = [
+                device.borrow(bytes_of(s, sum(batches), padded_length)) for s in self._results
+            ]
             for rows, batch in zip(passes, batches, strict=True):
-                if self._body.side_by_side:
+                if not any_rows:
                     self._rings.gather(step.slots[rows], batch)
-                bucket, seats = self._bucket(batch, padded), self._rings.seats_of(step.slots[rows])
-                order = seats if self._body.side_by_side else list(range(len(seats)))
-                bucket.fill(step, rows, order, seats)
-                bucket.run(results, rows.start)
-                places[rows] = np.add(order, rows.start)
-                self.device_seconds += device.timed_seconds()
-        return self._body.predict(results, places[:, None] * padded + np.arange(length), step)
+                homes = np.array([self._rings.row_of[slot] for slot in step.slots[rows]])
+                order = np.arange(len(homes)) if any_rows else homes
+                values = {name: array[rows] for name, array in sent.items()} | {
+                    SLOTS: homes[:, None]
+                }
+                found = self._graph(batch, padded_length).run(values, order)
+                for result, own in zip(results, found, strict=True):
+                    device.copy(result.part(own.n_bytes // batch * rows.start), own)
+                places[rows] = rows.start + order
+        tokens = (places[:, None] * padded_length + np.arange(length)).ravel()
 
-    def _bucket(self, batch: int, length: int) -> _Bucket:
-        if self._bound is not self._rings.spans:  # the pool has grown, and graphs hold addresses
-            self._buckets, self._bound = {}, self._rings.spans
-        if (batch, length) not in self._buckets:
-            self._buckets[batch, length] = _Bucket(
-                self._device, self._body, self._rings, batch, length
-            )
-        return self._buckets[batch, length]
+        def vectors(spec: TensorSpec, buffer: Buffer) -> DeviceVectors:
+            pitch = math.prod(spec.sized(1, 1))
+            width = self.contract.hidden_width if spec.name == HIDDEN else pitch
+            return replace(DeviceVectors.of(device, buffer, width, pitch, tokens), norm=self._norm)
+
+        return self._predict(step, *map(vectors, self._results, results))
+
+    def _predict(self, step: Step, *results: DeviceVectors) -> Prediction:
+        return Prediction(self.head, results[0], step.lengths, step.targets)
+
+    def _passes(self, count: int) -> list[slice]:
+        return [slice(first, first + self._max_batch) for first in range(0, count, self._max_batch)]
+
+    def _graph(self, batch: int, length: int) -> _StepGraph:
+        if self._bound is not self._rings.buffers:  # the pool has grown, and graphs hold addresses
+            self._graphs, self._bound = {}, self._rings.buffers
+        if (batch, length) not in self._graphs:
+            self._graphs[batch, length] = _StepGraph(self, batch, length)
+        return self._graphs[batch, length]
 
 
-def batch_bucket(rows: int, most: int) -> int:
-    """1, 2, 4, 8, 16, 24, 32, 48, 64 and so on: few graphs, and little padding."""
+def _padded_batch(rows: int) -> int:
+    """Returns 1, 2, 4, 8, 16, 24, 32, 48, 64 and so on: few graphs, and little padding."""
     size = 1 << (rows - 1).bit_length()
-    return min(size * 3 // 4 if size > 16 and rows <= size * 3 // 4 else size, most)
+    return size * 3 // 4 if size > 16 and rows <= size * 3 // 4 else size
 
 
-def length_bucket(contract: Contract, length: int) -> int:
-    sizes = 1 << (length - 1).bit_length(), contract.config.segment_len, contract.max_segment_len
-    return min(size for size in sizes if size >= length)
-
-
-class _Bucket:
+class _StepGraph:
     """The buffers and the CUDA graph of one padded shape. Rows that nobody fills have length 0."""
 
-    def __init__(self, device: Device, body: Body, rings: Rings, batch: int, length: int) -> None:
-        self._device, self._batch, self._segment = device, batch, body.inputs[0].name
-        sizes = [bytes_of(spec, batch, length) for spec in body.inputs]
+    def __init__(self, pool: DevicePool, batch: int, length: int) -> None:
+        self._device = device = pool.device
+        sizes = [bytes_of(spec, batch, length) for spec in pool._inputs]
         starts = np.cumsum([0, *map(aligned, sizes[:-1])]).tolist()
-        self._staged = device.pinned(starts[-1] + sizes[-1])  # so that one copy takes them all
+        self._staged = np.zeros(starts[-1] + sizes[-1], np.uint8)  # so that one copy takes them all
         self._sent = device.allocate(len(self._staged))
-        self._results = {
-            spec.name: device.allocate_for(spec, batch, length) for spec in body.results
-        }
-        self._host, tensors = {}, dict(self._results)
-        for spec, start, size in zip(body.inputs, starts, sizes, strict=True):
+        tensors = {s.name: device.allocate(bytes_of(s, batch, length)) for s in pool._results}
+        self._results, self._host = list(tensors.values()), {}
+        for spec, start, size in zip(pool._inputs, starts, sizes, strict=True):
             raw = self._staged[start : start + size]
             self._host[spec.name] = raw.view(spec.dtype).reshape(spec.sized(batch, length))
             tensors[spec.name] = self._sent.part(start, size)
-        self._enqueue = body.prepare(batch, length, tensors, rings)
+        self._enqueue = pool._prepare(batch, length, tensors)
         self._replay: Work | None = None
 
-    def fill(self, step: Step, rows: slice, order: list[int], seats: list[int]) -> None:
-        host, length = self._host, step.segment.shape[1]
+    def run(self, values: Mapping[str, np.ndarray], rows: Ints) -> list[Buffer]:
         self._staged[:] = 0
-        host[LENGTHS][order, 0], host[SEEN][order, 0] = step.lengths[rows], step.seen[rows]
-        if SLOTS in host:
-            host[SLOTS][order, 0] = seats
-        by_token = {
-            self._segment: step.segment,
-            TARGETS: step.targets,
-            TOKEN_TYPES: step.token_types,
-        }
-        for name, values in by_token.items():
-            if name in host and values is not None:
-                host[name][order, :length] = values[rows]
-
-    def run(self, results: Mapping[str, Span], first_row: int) -> None:
-        device = self._device
-        device.upload(self._sent, self._staged)
-        device.timed(self._replay or self._enqueue)
-        for name, own in self._results.items():
-            device.copy(results[name].part(own.n_bytes // self._batch * first_row), own)
-        device.wait()
+        for name in self._host.keys() & values.keys():
+            self._host[name][(rows, *map(slice, values[name].shape[1:]))] = values[name]
+        self._device.upload(self._sent, self._staged)
+        (self._replay or self._enqueue)()
         if self._replay is None:  # a shape's first run does work that can't be captured
-            self._replay = device.capture(self._enqueue)
+            self._replay = self._device.capture(self._enqueue)
+        return self._results

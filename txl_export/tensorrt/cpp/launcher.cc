@@ -1,13 +1,75 @@
 #include "launcher.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <mutex>
+#include <stdexcept>
 #include <utility>
 
 namespace txl {
 namespace {
 
+constexpr int kMultiprocessorCount = 16;             // a CUdevice_attribute
+constexpr int kMaxDynamicSharedBytes = 8;            // a CUfunction_attribute
 constexpr unsigned kDefaultSharedBytes = 48 * 1024;  // a kernel has to ask for more
+constexpr int64_t kOnnxFloat = 1;
+
+// The few driver calls that we make. They are looked up on first use, so that the library
+// compiles, and builds engines, on a machine that has no driver.
+struct Driver {
+  Driver() {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    using Lookup = int(const char* name, void* function, int version, uint64_t flags, int* status);
+    auto* lookup =
+        reinterpret_cast<Lookup*>(library ? dlsym(library, "cuGetProcAddress_v2") : nullptr);
+    const auto find = [&](const char* name, auto& function) {
+      if (!lookup || lookup(name, &function, 12000, 0, nullptr) != 0 || !function) {
+        throw std::runtime_error("this machine has no NVIDIA driver for CUDA 12 or later");
+      }
+    };
+    find("cuGetErrorName", get_error_name);
+    find("cuCtxGetCurrent", current_context);
+    find("cuCtxGetDevice", current_device);
+    find("cuDeviceGetAttribute", device_attribute);
+    find("cuModuleLoadData", load_module);
+    find("cuModuleUnload", unload_module);
+    find("cuModuleGetFunction", module_function);
+    find("cuFuncSetAttribute", set_function_attribute);
+    find("cuMemcpyDtoDAsync", copy);
+    find("cuMemsetD8Async", fill);
+    find("cuLaunchKernel", launch);
+  }
+
+  int (*get_error_name)(int status, const char** name);
+  int (*current_context)(Handle* context);
+  int (*current_device)(int* device);
+  int (*device_attribute)(int* value, int attribute, int device);
+  int (*load_module)(Handle* module, const void* image);
+  int (*unload_module)(Handle module);
+  int (*module_function)(Handle* function, Handle module, const char* name);
+  int (*set_function_attribute)(Handle function, int attribute, int value);
+  int (*copy)(uint64_t target, uint64_t source, size_t bytes, Handle stream);
+  int (*fill)(uint64_t target, unsigned char value, size_t bytes, Handle stream);
+  int (*launch)(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                Handle stream, void** parameters, void** extra);
+};
+
+const Driver& Cuda() {
+  static const Driver driver;
+  return driver;
+}
+
+void Check(int status, const char* action) {
+  if (status == 0) return;
+  const char* name = nullptr;
+  Cuda().get_error_name(status, &name);
+  throw std::runtime_error(std::string(action) + " failed with " +
+                           (name ? name : std::to_string(status)) + "; run: txl-export doctor");
+}
+
+int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace
 
@@ -16,7 +78,7 @@ std::shared_ptr<const Launcher> Launcher::For(const std::shared_ptr<const Progra
   static std::vector<std::weak_ptr<const Launcher>> loaded;
 
   Handle context = nullptr;
-  Driver::Get().Check(Driver::Get().current_context(&context), "finding the CUDA context");
+  Check(Cuda().current_context(&context), "finding the CUDA context");
   const std::lock_guard<std::mutex> lock(mutex);
   const auto gone = [](const auto& weak) { return weak.expired(); };
   loaded.erase(std::remove_if(loaded.begin(), loaded.end(), gone), loaded.end());
@@ -34,61 +96,75 @@ std::shared_ptr<const Launcher> Launcher::For(const std::shared_ptr<const Progra
 Launcher::Launcher(std::shared_ptr<const Program> program, Handle context)
     : program_(std::move(program)), context_(context) {
   int device = 0;
-  driver_.Check(driver_.current_device(&device), "finding the GPU");
-  driver_.Check(driver_.device_attribute(&multiprocessors_, Driver::kMultiprocessorCount, device),
-                "counting the GPU's multiprocessors");
+  Check(Cuda().current_device(&device), "finding the GPU");
+  Check(Cuda().device_attribute(&multiprocessors_, kMultiprocessorCount, device),
+        "counting the GPU's multiprocessors");
   for (const Kernel& kernel : program_->kernels) functions_.push_back(Load(kernel));
 }
 
 Handle Launcher::Load(const Kernel& kernel) {
   Handle module = nullptr, function = nullptr;
-  if (driver_.load_module(&module, kernel.cubin.data()) != 0) {
-    // A later chip or an older driver: it compiles the same code itself.
-    driver_.Check(driver_.load_module(&module, kernel.ptx.c_str()), "loading the kernel");
+  if (Cuda().load_module(&module, kernel.cubin.data()) != 0) {
+    // A later chip, for which the driver compiles the same code itself.
+    Check(Cuda().load_module(&module, kernel.ptx.c_str()), "loading the kernel");
   }
-  modules_.emplace_back(module, driver_.unload_module);
-  driver_.Check(driver_.module_function(&function, module, kernel.name.c_str()),
-                "finding the kernel");
+  modules_.emplace_back(module, Cuda().unload_module);
+  Check(Cuda().module_function(&function, module, kernel.name.c_str()), "finding the kernel");
   if (kernel.shared_bytes > kDefaultSharedBytes) {
-    driver_.Check(driver_.set_function_attribute(function, Driver::kMaxDynamicSharedBytes,
-                                                 static_cast<int>(kernel.shared_bytes)),
-                  "reserving shared memory");
+    const auto bytes = static_cast<int>(kernel.shared_bytes);
+    Check(Cuda().set_function_attribute(function, kMaxDynamicSharedBytes, bytes),
+          "reserving shared memory");
   }
   return function;
 }
 
 void Launcher::Enqueue(const Step& step) const {
-  if (step.batch == 0 || step.length == 0) return;
+  const Program& program = *program_;
+  const auto [batch, length, heads, d_head] = step.shapes[kQuery];
+  if (batch == 0 || length == 0) return;
   // The driver reads as many bytes as a parameter has, and an int32 is its word's first four.
-  std::array<uint64_t, kOperandCount> values{};
-  std::copy(step.operands.begin(), step.operands.end(), values.begin());
-  values[kPartials] = step.workspace;
-  values[kLength] = static_cast<uint64_t>(step.length);
-  values[kSlotCount] = static_cast<uint64_t>(step.slot_count);
+  std::array<int64_t, kSourceCount> values{};
+  std::copy(step.addresses.begin(), step.addresses.end(), values.begin());
+  values[kWorkspace] = static_cast<int64_t>(step.workspace);
+  values[kLength] = length;
+  values[kKeyCount] = step.shapes[kKey][1];
+  values[kPositionCount] = step.shapes[kPositions][1];
 
-  // The kernel writes only the new states, so a ring that isn't shared needs the rest.
-  const auto ring_bytes = static_cast<size_t>(step.slot_count * program_->slot_bytes);
-  for (const auto& [to, from] : {std::pair{kNewKeyRing, kKeyRing}, {kNewValueRing, kValueRing}}) {
-    if (values[to] != values[from]) {
-      driver_.Check(driver_.copy(values[to], values[from], ring_bytes, step.stream),
-                    "copying a memory");
+  // The kernel writes only the new tokens, so a ring that isn't shared needs the rest.
+  for (size_t output = 1; output < program.outputs.size(); ++output) {
+    const size_t ring = program.outputs[output];
+    const auto [slots, key_heads, capacity, width] = step.shapes[ring];
+    const uint64_t target = step.addresses[program.input_types.size() + output];
+    const auto count = static_cast<size_t>(slots * key_heads * capacity * width);
+    values[kSlotCount] = slots;
+    if (target != step.addresses[ring]) {
+      const size_t bytes = count * (program.input_types[ring] == kOnnxFloat ? 4 : 2);
+      Check(Cuda().copy(target, step.addresses[ring], bytes, step.stream), "copying a memory");
     }
   }
 
-  const Plan plan = program_->schedule.For(step.batch, step.length, multiprocessors_);
-  for (size_t index = 0; index < plan.count; ++index) {
-    const auto& [variant, grid, splits] = plan.launches[index];
-    const Kernel& kernel = program_->kernels[variant];
-    values[kSplits] = static_cast<uint64_t>(splits);
-    std::array<void*, kMostParameters> parameters{};
-    std::transform(kernel.parameters.begin(), kernel.parameters.end(), parameters.begin(),
-                   [&](Operand operand) { return &values[operand]; });
-    driver_.Check(driver_.launch(functions_[variant], static_cast<unsigned>(grid[0]),
-                                 static_cast<unsigned>(grid[1]), static_cast<unsigned>(grid[2]),
-                                 kernel.threads, 1, 1, kernel.shared_bytes, step.stream,
-                                 parameters.data(), nullptr),
-                  "launching the kernel");
+  const auto& [wide, narrow] = program.kernels;
+  const bool is_wide =
+      length > narrow.rows && CeilDiv(length, wide.rows) * batch * heads >= multiprocessors_;
+  const Kernel& kernel = is_wide ? wide : narrow;
+  const int64_t tiles = CeilDiv(length, kernel.rows);
+  const int64_t key_tiles = CeilDiv(program.mem_len + values[kKeyCount], kernel.columns);
+  const int64_t room =
+      std::min(int64_t{2} * multiprocessors_, program.max_programs) / (tiles * batch * heads);
+  const int64_t most = is_wide ? 1 : std::clamp<int64_t>(room, 1, program.max_splits);
+  values[kSplits] = CeilDiv(key_tiles, CeilDiv(key_tiles, most));
+  if (values[kSplits] > 1) {  // other layers use the workspace too
+    const auto bytes = static_cast<size_t>(4 * program.max_programs);
+    Check(Cuda().fill(step.workspace, 0, bytes, step.stream), "clearing the counters");
   }
+
+  std::array<void*, kMostParameters> parameters{};
+  std::transform(kernel.parameters.begin(), kernel.parameters.end(), parameters.begin(),
+                 [&](size_t source) { return &values[source]; });
+  Check(Cuda().launch(functions_[is_wide ? 0 : 1], static_cast<unsigned>(tiles * values[kSplits]),
+                      static_cast<unsigned>(heads), static_cast<unsigned>(batch), kernel.threads, 1,
+                      1, kernel.shared_bytes, step.stream, parameters.data(), nullptr),
+        "launching the kernel");
 }
 
 }  // namespace txl

@@ -1,21 +1,23 @@
-// The operator on a device: the twin of backends/tensorrt/launcher.py.
+// Runs a program on a GPU: the twin of `Program.enqueue` in backends/cuda/attention.py.
 #pragma once
 
 #include <array>
 #include <memory>
 
-#include "driver.h"
 #include "program.h"
 
 namespace txl {
 
+using Handle = void*;  // a context, a module, a function or a stream
+
 struct Step {
-  std::array<DevicePointer, kInputCount + kOutputCount> operands;
-  int64_t batch, length, slot_count;
-  DevicePointer workspace;
+  std::array<uint64_t, kMostOperands> addresses;             // the inputs, and then the outputs
+  std::array<std::array<int64_t, 4>, kMostOperands> shapes;  // the inputs
+  uint64_t workspace;
   Handle stream;
 };
 
+// Its functions throw std::runtime_error where the driver fails, or the machine has none.
 class Launcher {
  public:
   // The program's kernels in the current CUDA context. All layers and execution contexts that
@@ -31,12 +33,11 @@ class Launcher {
   Launcher(std::shared_ptr<const Program> program, Handle context);
   Handle Load(const Kernel& kernel);
 
-  const Driver& driver_ = Driver::Get();
   std::shared_ptr<const Program> program_;
   Handle context_;
   int multiprocessors_ = 0;
   std::vector<Module> modules_;
-  std::vector<Handle> functions_;  // by variant
+  std::vector<Handle> functions_;  // as the program's kernels
 };
 
 }  // namespace txl

@@ -1,7 +1,8 @@
-// txl::RelativeAttention as a TensorRT plugin: the twin of backends/tensorrt/python_form.py.
+// txl::RelativeAttention as a TensorRT plugin: the twin of tensorrt/plugin.py.
 // This is the only file that needs TensorRT's headers, and it links to none of its libraries.
 #include <NvInferRuntime.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <stdexcept>
@@ -13,8 +14,7 @@ namespace {
 
 using namespace nvinfer1;
 
-constexpr char kNamespace[] = "txl", kName[] = "RelativeAttention", kVersion[] = "2";
-constexpr std::array<Operand, kOutputCount> kShapedLike = {kQuery, kKeyRing, kValueRing};
+constexpr char kNamespace[] = "txl", kName[] = "RelativeAttention", kVersion[] = "3";
 
 std::atomic<ILoggerFinder*> logger_finder;
 
@@ -36,12 +36,13 @@ Result Guarded(Result failure, Work work) noexcept {
 
 DataType FromOnnx(int64_t element_type) {
   if (element_type == 1) return DataType::kFLOAT;
+  if (element_type == 7) return DataType::kINT64;
   if (element_type == 10) return DataType::kHALF;
   if (element_type == 16) return DataType::kBF16;
   throw std::runtime_error("the engine's kernels have an unknown element type; build it again");
 }
 
-DevicePointer Address(const void* pointer) { return reinterpret_cast<DevicePointer>(pointer); }
+uint64_t Address(const void* pointer) { return reinterpret_cast<uint64_t>(pointer); }
 
 class Plugin final : public IPluginV3,
                      public IPluginV3OneCore,
@@ -50,10 +51,11 @@ class Plugin final : public IPluginV3,
  public:
   Plugin(std::shared_ptr<const Program> program, bool in_place)
       : program_(std::move(program)),
-        type_(FromOnnx(program_->element_type)),
         in_place_(in_place),
         field_("program", program_->packed.data(), PluginFieldType::kUNKNOWN,
                static_cast<int32_t>(program_->packed.size())) {
+    for (const int64_t type : program_->input_types) types_.push_back(FromOnnx(type));
+    for (const size_t input : program_->outputs) types_.push_back(DataType{types_[input]});
     fields_.nbFields = 1;
     fields_.fields = &field_;
   }
@@ -70,33 +72,33 @@ class Plugin final : public IPluginV3,
   const char* getPluginVersion() const noexcept override { return kVersion; }
   const char* getPluginNamespace() const noexcept override { return kNamespace; }
 
-  int32_t getNbOutputs() const noexcept override { return kOutputCount; }
+  int32_t getNbOutputs() const noexcept override { return static_cast<int32_t>(OutputCount()); }
   int32_t getOutputDataTypes(DataType* outputs, int32_t, const DataType*,
                              int32_t input_count) const noexcept override {
-    for (size_t i = 0; i < kOutputCount; ++i) outputs[i] = type_;
-    return input_count != kInputCount;
+    for (size_t i = 0; i < OutputCount(); ++i) outputs[i] = types_[InputCount() + i];
+    return static_cast<size_t>(input_count) != InputCount();
   }
   int32_t getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t,
                           DimsExprs* outputs, int32_t, IExprBuilder&) noexcept override {
-    if (input_count != kInputCount) return 1;
-    for (size_t i = 0; i < kOutputCount; ++i) outputs[i] = inputs[kShapedLike[i]];
+    if (static_cast<size_t>(input_count) != InputCount()) return 1;
+    for (size_t i = 0; i < OutputCount(); ++i) outputs[i] = inputs[program_->outputs[i]];
     return 0;
   }
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors, int32_t,
                                  int32_t) noexcept override {
-    const bool counter = position == kLengths || position == kSeen || position == kSlots;
     const PluginTensorDesc& tensor = tensors[position].desc;
     return tensor.format == TensorFormat::kLINEAR &&
-           tensor.type == (counter ? DataType::kINT64 : type_);
+           tensor.type == types_[static_cast<size_t>(position)];
   }
   int32_t getAliasedInput(int32_t output) noexcept override {
-    return in_place_ && output > 0 ? kShapedLike[static_cast<size_t>(output)] : -1;
+    const size_t input = program_->outputs[static_cast<size_t>(output)];
+    return in_place_ && output > 0 ? static_cast<int32_t>(input) : -1;
   }
   size_t getWorkspaceSize(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
                           int32_t) const noexcept override {
-    return static_cast<size_t>(program_->schedule.workspace_bytes);
+    return static_cast<size_t>(program_->workspace_bytes);
   }
-  // The kernels serve every batch and length.
+  // The kernels serve every shape.
   int32_t configurePlugin(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
                           int32_t) noexcept override {
     return 0;
@@ -111,10 +113,13 @@ class Plugin final : public IPluginV3,
   int32_t enqueue(const PluginTensorDesc* shapes, const PluginTensorDesc*,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
-    const Dims &query = shapes[kQuery].dims, &ring = shapes[kKeyRing].dims;
-    Step step{{}, query.d[0], query.d[1], ring.d[0], Address(workspace), stream};
-    for (size_t i = 0; i < kInputCount; ++i) step.operands[i] = Address(inputs[i]);
-    for (size_t i = 0; i < kOutputCount; ++i) step.operands[kAttended + i] = Address(outputs[i]);
+    Step step{{}, {}, Address(workspace), stream};
+    for (size_t i = 0; i < InputCount(); ++i) {
+      step.addresses[i] = Address(inputs[i]);
+      std::copy_n(shapes[i].dims.d, step.shapes[i].size(), step.shapes[i].begin());
+    }
+    for (size_t i = 0; i < OutputCount(); ++i)
+      step.addresses[InputCount() + i] = Address(outputs[i]);
     return Guarded(1, [&] {
       // Only here is the engine's CUDA context sure to be current. TensorRT itself needs one
       // step before a capture, so a CUDA graph never holds this load.
@@ -125,9 +130,12 @@ class Plugin final : public IPluginV3,
   }
 
  private:
+  size_t InputCount() const { return program_->input_types.size(); }
+  size_t OutputCount() const { return program_->outputs.size(); }
+
   std::shared_ptr<const Program> program_;
-  DataType type_;
-  bool in_place_;  // only the builder asks
+  std::vector<DataType> types_;  // the inputs, and then the outputs
+  bool in_place_;                // only the builder asks
   PluginField field_;
   PluginFieldCollection fields_;
   std::shared_ptr<const Launcher> launcher_;

@@ -1,4 +1,4 @@
-// The compiled kernels that an engine carries. kernels/cuda/binary.py describes the format.
+// The compiled operator that an engine carries. backends/cuda/attention.py describes the format.
 #pragma once
 
 #include <array>
@@ -9,46 +9,29 @@
 
 namespace txl {
 
-// The operator's inputs and outputs, in the order of kernels/geometry.py, and then what else a
-// kernel may take. Those from kLength on are int32, and the others are device pointers.
-// clang-format off
-enum Operand {
-  kQuery, kKey, kValue, kKeyRing, kValueRing, kPositions, kPositionBias, kLengths, kSeen, kSlots,
-  kAttended, kNewKeyRing, kNewValueRing,
-  kPartials, kUnused,
-  kLength, kSlotCount, kSplits,
-  kOperandCount
+constexpr size_t kMostOperands = 20, kMostParameters = 32;
+
+// Where a kernel's argument comes from: an operand's address, by its index among the inputs and
+// then the outputs, or one of these.
+enum Source : size_t {
+  kWorkspace = kMostOperands,
+  kLength,
+  kKeyCount,
+  kPositionCount,
+  kSlotCount,
+  kSplits,
+  kZero,
+  kSourceCount
 };
-// clang-format on
-constexpr int kInputCount = kAttended, kOutputCount = kPartials - kAttended;
 
-constexpr int kMostParameters = 32;
-
-enum Variant { kWide, kNarrow, kMerge, kVariantCount };
+// Every program's first inputs.
+enum Input : size_t { kQuery, kKey, kValue, kPositions };
 
 struct Kernel {
   std::string name, cubin, ptx;
-  unsigned threads = 0, shared_bytes = 0;
-  std::vector<Operand> parameters;
-};
-
-struct Launch {
-  Variant variant;
-  std::array<int64_t, 3> grid;
-  int64_t splits;
-};
-
-struct Plan {
-  std::array<Launch, 2> launches;
-  size_t count;
-};
-
-// The twin of kernels/cuda/schedule.py.
-struct Schedule {
-  int64_t heads, mem_len, wide_queries, narrow_queries, narrow_keys, max_splits, max_split_programs,
-      workspace_bytes;
-
-  Plan For(int64_t batch, int64_t length, int64_t multiprocessors) const;
+  int64_t rows, columns;  // of its tile
+  unsigned threads, shared_bytes;
+  std::vector<size_t> parameters;  // each one's source
 };
 
 struct Program {
@@ -56,10 +39,10 @@ struct Program {
   explicit Program(std::string_view bytes);
 
   std::string packed;
-  int64_t element_type;  // ONNX's number for it
-  int64_t slot_bytes;    // one stream's share of one ring
-  Schedule schedule;
-  std::array<Kernel, kVariantCount> kernels;
+  std::vector<int64_t> input_types;  // ONNX's numbers for them
+  std::vector<size_t> outputs;       // the input that each is like; all but the first are rings
+  int64_t mem_len, workspace_bytes, max_splits, max_programs;
+  std::array<Kernel, 2> kernels;  // wide, and then narrow
 };
 
 }  // namespace txl

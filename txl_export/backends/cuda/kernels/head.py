@@ -1,4 +1,12 @@
-"""The vocabulary head: a cluster's logits, their normalizer, and a draw from them."""
+"""The adaptive softmax: every cluster's logits in one launch, and a batch's answers in another.
+
+The head's parts are the tails' totals, the shortlist, and then each tail. Each part's columns are
+divided among `splits` programs, and each of those leaves a summary for each row: its greatest
+logit, and the sums of exp(logit - that) and of exp((logit - that) / temperature).
+
+A request to sample is a row of floats: 1 / temperature, top-k, top-p, and then the uniforms, which
+are used as `backends.sampling` uses them.
+"""
 
 # Triton reads annotations as part of a kernel's signature, and its tensors have no static types.
 # mypy: ignore-errors
@@ -6,93 +14,181 @@
 import triton
 import triton.language as tl
 
+from txl_export.backends.cuda.kernels.linear import (
+    PART_FIELDS,
+    at_addresses,
+    part,
+    pointer,
+    product,
+    statistics,
+)
 
-@triton.jit(do_not_specialize=["n_rows", "n_outputs", "pitch"])
-def project(
-    vectors, rows, table, scales, bias, out, n_rows, n_outputs, pitch,
-    WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    """out[r, n] = vectors[rows[r]] . table[n] * scales[n] + bias[n], with `pitch` between rows.
+TOTALS, SHORTLIST = tl.constexpr(0), tl.constexpr(1)
+NO_LOGIT = tl.constexpr(-1e30)  # finite, so that a split with no columns gives no NaN
 
-    Integers are widened a tile at a time. Programs that share a tile of the table run together.
+
+@triton.jit
+def logits(
+    rows,
+    norm,
+    parts,
+    targets,
+    requests,
+    summaries,
+    out,
+    n_rows: tl.int32,
+    width: tl.int32,
+    pitch: tl.int32,
+    first_part: tl.int32,
+    n_parts: tl.int32,
+    out_pitch: tl.int32,
+    EPS: tl.constexpr,
+    FLOAT: tl.constexpr,
+    QUANTIZED: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Computes the parts from `first_part` on, on a grid of (row tiles, splits, parts).
+
+    With `targets`, `out` gets one logit for each row and part. With `requests` it gets them all, by
+    id and then the totals. A tail that no row of the tile needs is skipped, where that is known.
     """
-    row_tiles = tl.cdiv(n_rows, BLOCK_M)
-    r = tl.program_id(0) % row_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = (tl.program_id(0) // row_tiles * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
-    source = (r if rows is None else tl.load(rows + r, r < n_rows, 0)).to(tl.int64)
-    sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for first in range(0, WIDTH, BLOCK_K):
-        k = first + tl.arange(0, BLOCK_K)
-        inside = (k < WIDTH)[None, :]
-        x = tl.load(
-            vectors + (source * WIDTH)[:, None] + k[None, :], (r < n_rows)[:, None] & inside, 0.0
+    first_row, split, splits = tl.program_id(0) * BLOCK_M, tl.program_id(1), tl.num_programs(1)
+    r, index = first_row + tl.arange(0, BLOCK_M), first_part + tl.program_id(2)
+    real, own = r < n_rows, out + r.to(tl.int64) * out_pitch
+    table, scales, bias, first_id, count, depth, offset = part(parts, index)
+    span = tl.cdiv(tl.cdiv(count, BLOCK_N), splits) * BLOCK_N
+    start = split * span
+    end, needed = tl.minimum(start + span, count), index <= SHORTLIST
+
+    if targets is not None:  # each is an id, and then the number of its cluster
+        cluster = tl.load(targets + 2 * r + 1, real, 0)
+        column = tl.where(
+            index == TOTALS, cluster - 1, tl.load(targets + 2 * r, real, 0) - first_id
         )
-        across = n if TRANSPOSED else n * WIDTH
-        down = k.to(tl.int64) * n_outputs if TRANSPOSED else k
-        places = across[:, None] + down[None, :]
-        w = tl.load(table + places, (n < n_outputs)[:, None] & inside, 0)
-        if scales is not None:
-            w = w.to(tl.float16)
-        sums = tl.dot(x.to(w.dtype), tl.trans(w), sums, input_precision="tf32x3")
-    if scales is not None:
-        sums *= tl.load(scales + n, n < n_outputs, 0.0)[None, :]
-    if bias is not None:
-        sums += tl.load(bias + n, n < n_outputs, 0.0).to(tl.float32)[None, :]
-    stored = (r < n_rows)[:, None] & (n < n_outputs)[None, :]
-    tl.store(out + (r.to(tl.int64) * pitch)[:, None] + n[None, :], sums, stored)
+        needed |= tl.max((cluster + SHORTLIST == index).to(tl.int32), 0) > 0
+        sharpness = tl.full([BLOCK_M], 1.0, tl.float32)
+    else:
+        needed |= first_part == TOTALS  # the shortlist is still being computed
+        row = first_row
+        while (row < tl.minimum(first_row + BLOCK_M, n_rows)) & (start < end) & ~needed:
+            found = summaries + row * n_parts * splits * 3, out + row.to(tl.int64) * out_pitch
+            request = requests + row * request_size(n_parts)
+            needed = _may_need(index, found, request, parts, n_parts, splits, MAX_PARTS, MAX_SPLITS)
+            row += 1
+        sharpness = tl.load(requests + r * request_size(n_parts), real, 1.0)
 
-
-@triton.jit(do_not_specialize=["n", "n_picked"])
-def summarize(logits, columns, out, n, n_picked, BLOCK: tl.constexpr):
-    """For each row: its logsumexp, then `n_picked` of its logits from `columns[row]` on."""
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * n
-    out += row * (1 + n_picked)
-    peak = largest(logits, n, BLOCK)
-    tl.store(out, peak + tl.log(_total(logits, n, peak, 1.0, BLOCK)))
-    j = tl.arange(0, BLOCK)
-    picked = tl.load(logits + tl.load(columns + row) + j, j < n_picked, 0.0)
-    tl.store(out + 1 + j, picked, j < n_picked)
-
-
-@triton.jit(do_not_specialize=["n"])
-def draw(logits, out, n, coldness, uniform, BLOCK: tl.constexpr):
-    """The peak, the sum of exp((logit - peak) * coldness), and the index that `uniform` falls on."""
-    peak = largest(logits, n, BLOCK)
-    total = _total(logits, n, peak, coldness, BLOCK)
-    found, last, before = n, 0, 0.0
-    for first in range(0, n, BLOCK):
-        j = first + tl.arange(0, BLOCK)
-        weights = tl.exp((tl.load(logits + j, j < n, float("-inf")) - peak) * coldness)
-        passed = before + tl.cumsum(weights, 0) > uniform * total
-        found = tl.minimum(found, tl.min(tl.where(passed & (weights > 0), j, n), 0))
-        last = tl.maximum(last, tl.max(tl.where(weights > 0, j, 0), 0))
-        before += tl.sum(weights, 0)
-    tl.store(out, peak)
-    tl.store(out + 1, total)
-    tl.store(out + 2, tl.minimum(found, last).to(tl.float32))  # rounding may pass the last weight
-
-
-@triton.jit(do_not_specialize=["n"])
-def shift(logits, out, n, by, BLOCK: tl.constexpr):
-    j = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + j, tl.load(logits + j, j < n, 0.0) + by, j < n)
+    peak = tl.full([BLOCK_M], NO_LOGIT, tl.float32)
+    total, tempered = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    if needed & (start < end):
+        x = at_addresses(rows + r, real) + offset
+        mean, spread = statistics(x, real, norm, width, pitch, EPS)
+        for first in range(start, end, BLOCK_N):
+            n = first + tl.arange(0, BLOCK_N)
+            kept, inside = tl.minimum(n, end - 1), (n < end)[None, :]
+            if QUANTIZED and scales != 0:
+                w, s = pointer(table, tl.int8), pointer(scales, tl.float32)
+                y = product(x, real, depth, norm, mean, spread, w, s, kept, depth, BLOCK_K)
+            else:
+                floats = pointer(table, FLOAT)
+                y = product(x, real, depth, norm, mean, spread, floats, None, kept, depth, BLOCK_K)
+            y = tl.where(inside, y + tl.load(pointer(bias, tl.float32) + kept)[None, :], NO_LOGIT)
+            if targets is not None:
+                picked = tl.sum(tl.where(n[None, :] == column[:, None], y, 0.0), 1)
+                here = (column >= first) & (column < tl.minimum(first + BLOCK_N, end))
+                tl.store(own + index, picked, real & here)
+            else:
+                tl.store(own[:, None] + first_id + n[None, :], y, real[:, None] & inside)
+            new_peak = tl.maximum(peak, tl.max(y, 1))
+            below, fallen = y - new_peak[:, None], peak - new_peak
+            peak, total = new_peak, total * tl.exp(fallen) + tl.sum(tl.exp(below), 1)
+            if requests is not None:
+                added = tl.sum(tl.exp(below * sharpness[:, None]), 1)
+                tempered = tempered * tl.exp(fallen * sharpness) + added
+    record = summaries + ((r * n_parts + index) * splits + split) * 3
+    tl.store(record, peak, real)
+    tl.store(record + 1, total, real)
+    tl.store(record + 2, tempered, real)
 
 
 @triton.jit
-def largest(values, n, BLOCK: tl.constexpr):
-    peaks = tl.full([BLOCK], float("-inf"), tl.float32)
-    for first in range(0, n, BLOCK):
-        j = first + tl.arange(0, BLOCK)
-        peaks = tl.maximum(peaks, tl.load(values + j, j < n, float("-inf")))
-    return tl.max(peaks, 0)
+def losses(
+    targets, summaries, picked, out, n_parts: tl.int32, splits: tl.int32, MAX_SPLITS: tl.constexpr
+):
+    """Gives one row's loss in each program, from what `logits` left for its target."""
+    row = tl.program_id(0)
+    summaries, picked = summaries + row * n_parts * splits * 3, picked + row * n_parts
+    cluster = tl.load(targets + 2 * row + 1)
+    loss = normalizer(summaries, splits, MAX_SPLITS) - tl.load(picked + SHORTLIST + cluster)
+    if cluster > 0:
+        peak, log_total, _ = summary(summaries, SHORTLIST + cluster, splits, 1.0, MAX_SPLITS)
+        loss += peak + log_total - tl.load(picked + TOTALS)
+    tl.store(out + row, loss)
 
 
 @triton.jit
-def _total(values, n, peak, coldness, BLOCK: tl.constexpr):
-    sums = tl.zeros([BLOCK], tl.float32)
-    for first in range(0, n, BLOCK):
-        j = first + tl.arange(0, BLOCK)
-        sums += tl.exp((tl.load(values + j, j < n, float("-inf")) - peak) * coldness)
-    return tl.sum(sums, 0)
+def request_size(n_parts):
+    return 3 + 2 * (n_parts - 1)
+
+
+@triton.jit
+def summary(summaries, index, splits, sharpness, MAX_SPLITS: tl.constexpr):
+    """Returns a part's greatest logit and the logs of its two sums, which are -inf if it is absent."""
+    split = tl.arange(0, MAX_SPLITS)
+    record, present = summaries + (index * splits + split) * 3, split < splits
+    peaks = tl.load(record, present, NO_LOGIT)
+    peak = tl.max(peaks, 0)
+    total = tl.sum(tl.load(record + 1, present, 0.0) * tl.exp(peaks - peak), 0)
+    tempered = tl.sum(tl.load(record + 2, present, 0.0) * tl.exp((peaks - peak) * sharpness), 0)
+    return peak, tl.log(total), tl.log(tempered)
+
+
+@triton.jit
+def normalizer(summaries, splits, MAX_SPLITS: tl.constexpr):
+    """Returns the logsumexp of the shortlist and the totals, whose summaries lie side by side."""
+    peak, log_total, _ = summary(summaries, 0, 2 * splits, 1.0, 2 * MAX_SPLITS)
+    return peak + log_total
+
+
+@triton.jit
+def cluster_masses(
+    found, sharpness, parts, n_parts, splits, MAX_PARTS: tl.constexpr, MAX_SPLITS: tl.constexpr
+):
+    """Returns three things by part, each measured from the shortlist's greatest logit.
+
+    They are that logit, each tail's total, and the log of the shortlist's tempered mass beside a
+    bound on each tail's.
+    """
+    summaries, row_logits = found
+    index = tl.arange(0, MAX_PARTS)
+    is_tail = (index > SHORTLIST) & (index < n_parts)
+    peak, _, log_mass = summary(summaries, SHORTLIST, splits, sharpness, MAX_SPLITS)
+    first_total = tl.load(parts + TOTALS * PART_FIELDS + 3)
+    totals = tl.load(row_logits + first_total + index - 2, is_tail, NO_LOGIT) - peak
+    counts = tl.load(parts + index * PART_FIELDS + 4, is_tail, 1).to(tl.float32)
+    bounds = totals * sharpness + tl.maximum(1 - sharpness, 0.0) * tl.log(counts)
+    masses = tl.where(index == SHORTLIST, log_mass, tl.where(is_tail, bounds, float("-inf")))
+    return peak, totals, masses
+
+
+@triton.jit
+def element(vector, index):
+    return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == index, vector, 0.0), 0)
+
+
+@triton.jit
+def _may_need(
+    index, found, request, parts, n_parts, splits, MAX_PARTS: tl.constexpr, MAX_SPLITS: tl.constexpr
+):
+    """Returns whether a row's token may depend on this tail. In doubt, it does."""
+    sharpness, top_k, top_p = tl.load(request), tl.load(request + 1), tl.load(request + 2)
+    _, totals, masses = cluster_masses(
+        found, sharpness, parts, n_parts, splits, MAX_PARTS, MAX_SPLITS
+    )
+    shares = tl.exp(masses - tl.max(masses, 0))
+    stays = tl.load(request + 3) * tl.sum(shares, 0) < 0.999 * element(shares, SHORTLIST)
+    is_plain, is_beaten = (top_k == 0) & (top_p == 1), element(totals, index) < 0
+    return ~((is_plain & stays) | ((top_k == 1) & is_beaten))
