@@ -18,7 +18,6 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from ray.rllib.algorithms.ppo import PPOConfig, PPOTorchPolicy
 from ray.rllib.evaluation import RolloutWorker
-from ray.rllib.utils.spaces.space_utils import unsquash_action
 
 MODEL = {
     "use_attention": True,
@@ -55,7 +54,8 @@ PLAYED = {
     "bytes": (
         Box(0, 255, (128,)),
         Box(-0.2, 0.2, (2,)),
-        MODEL | {"fcnet_hiddens": [8], "fcnet_activation": "GELU"},
+        MODEL
+        | {"fcnet_hiddens": [8], "fcnet_activation": "GELU", "attention_use_n_prev_rewards": 2},
         {"normalize_actions": False, "clip_actions": True},
     ),
 }
@@ -112,30 +112,11 @@ def play(worker):
     worker.sample()  # gives the observation filter its statistics
     worker.get_policy().agent_connectors.in_eval()
     worker.sample()  # ends the episodes that began while those still moved
-    policy = worker.get_policy()
-    reads_history = policy.config["model"]["attention_use_n_prev_actions"]
     return [
         episode["infos"][-1]["log"]
         | {"logits": episode["action_dist_inputs"], "values": episode["vf_preds"]}
-        | (replay(policy, episode) if reads_history else {})
         for episode in worker.sample()["default_policy"].split_by_episode()
     ]
-
-
-def replay(policy, episode):
-    """The sampler shows a policy its history one step late, unlike the learner, which we follow."""
-    memory, actions = [episode[f"state_in_{i}"][0] for i in range(2)], episode["prev_actions"][0]
-    found = {"actions": [], "logits": [], "values": []}
-    for observation, rewards in zip(episode["obs"], episode["prev_rewards"], strict=True):
-        action, states, extras = policy.compute_single_action(
-            observation, memory, prev_action=actions, prev_reward=rewards, explore=False
-        )
-        memory = [np.vstack([old[1:], new]) for old, new in zip(memory, states, strict=True)]
-        actions = np.concatenate([actions[1:], [action]])
-        found["actions"].append(unsquash_action(action, policy.action_space_struct))
-        found["logits"].append(extras["action_dist_inputs"])
-        found["values"].append(extras["vf_preds"])
-    return found
 
 
 if __name__ == "__main__":
