@@ -71,7 +71,7 @@ def test_a_state_dict_of_copies_shows_its_sizes_and_ties(path, original):
     assert_same(load_checkpoint(path, overrides=LENGTHS), original)
     bare = load_checkpoint(path)
     assert bare.lengths == "unknown"
-    assert "pre_lnorm" in bare.notes[0]
+    assert bare.guessed == ("pre_norm",)
 
 
 def test_views_into_one_flat_buffer(path, original):

@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -22,6 +23,7 @@ from tests.checkpoints.writers import (
     write_nvidia,
 )
 from tests.tiny import AGENT, FORK, XLNET, tiny_checkpoint
+from txl_export import export_bundle
 from txl_export.checkpoints import load_checkpoint, save_checkpoint
 from txl_export.errors import InputError
 
@@ -141,6 +143,75 @@ def test_a_wrong_map_is_named(fork, changes, message):
         load_checkpoint(fork, name_map=names)
 
 
+def without_biases(state):
+    return {
+        name: tensor for name, tensor in state.items() if "ln" not in name or "bias" not in name
+    }
+
+
+def with_a_gate(state):
+    return state | {f"blocks.{i}.mlp.1.weight": torch.ones(24, 16) for i in (0, 1)}
+
+
+def with_a_fused_gate(state):
+    return state | {f"blocks.{i}.mlp.0.weight": torch.ones(48, 16) for i in (0, 1)}
+
+
+def with_one_head_of_keys(state):
+    return {k: t[:8] if k.split(".")[2:3] in (["k"], ["v"]) else t for k, t in state.items()}
+
+
+@pytest.mark.parametrize("names", [None, LANGUAGE_MAP], ids=["unmapped", "mapped"])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (without_biases, "has RMSNorm"),
+        (with_a_gate, "has SwiGLU"),
+        (with_a_fused_gate, "has SwiGLU"),
+        (with_one_head_of_keys, "has grouped heads"),
+    ],
+)
+def test_a_layer_that_export_cannot_describe_is_named(fork, tmp_path, change, cause, names):
+    torch.save(change(fork.state_dict()), tmp_path / "a.pt")
+    with pytest.raises(
+        InputError, match=rf"{cause} \([^)]*\), which.*txl-export fuse.*docs/fuse.md"
+    ):
+        load_checkpoint(tmp_path / "a.pt", name_map=names)
+
+
+def test_a_module_shows_a_norm_that_its_tensors_would_hide(fork):
+    fork.ln_f.__class__ = type("MyRMSNorm", (nn.LayerNorm,), {})
+    with pytest.raises(InputError, match=r"has RMSNorm.*fuse"):
+        load_checkpoint(fork, name_map=LANGUAGE_MAP)
+
+
+def test_quantised_weights_are_named(fork, tmp_path):
+    quantised = torch.ao.quantization.quantize_dynamic(fork, {nn.Linear})
+    torch.save(quantised.state_dict(), tmp_path / "a.pt")
+    with pytest.raises(InputError, match=r"quantised weights.*--precision int8"):
+        load_checkpoint(tmp_path / "a.pt", name_map=LANGUAGE_MAP)
+
+
+def test_a_fork_needs_its_settings_stated_or_checked(fork, tmp_path):
+    torch.save(fork.state_dict(), path := tmp_path / "a.pt")
+    options = {"name_map": LANGUAGE_MAP, "target": "cpu", "force": True}
+    with pytest.raises(InputError, match=r"doesn't record activation; give --set .*--against"):
+        export_bundle(path, tmp_path / "b", **options)
+    save_checkpoint(load_checkpoint(path, name_map=LANGUAGE_MAP), tmp_path / "own")
+    with pytest.raises(InputError, match="doesn't record activation"):
+        export_bundle(tmp_path / "own", tmp_path / "b")
+    export_bundle(path, tmp_path / "b", overrides=UNSEEN, **options)
+
+    for block in fork.blocks:
+        block.mlp[1] = nn.ReLU()
+    losses = -fork(IDS[:, :-1]).gather(-1, IDS[:, 1:, None])[..., 0]
+    np.savez(own := tmp_path / "own.npz", ids=IDS, nll=losses, segment_len=11)
+    checked = export_bundle(
+        path, tmp_path / "b", overrides={"norm_eps": 1e-2}, against=own, **options
+    )
+    assert checked.against.passed
+
+
 def write_authors(folder, original, extra):
     torch.save(authors_state(original) | extra, folder / "model.pt")
 
@@ -187,7 +258,10 @@ def test_a_head_in_the_wrapper_of_a_known_family(tmp_path):
     original, head = tiny_checkpoint(**AUTHORS), torch.ones(1, 32)
     state = {f"body.{name}": t for name, t in authors_state(original).items()}
     torch.save(state | {"critic.weight": head}, tmp_path / "a.pt")
-    assert "'critic.weight'" in load_checkpoint(tmp_path / "a.pt").notes[-1]
+    with pytest.raises(InputError, match=r"trained tensors beside the model \('critic.weight'\)"):
+        load_checkpoint(tmp_path / "a.pt")
+    left_out = load_checkpoint(tmp_path / "a.pt", name_map={"ignore": "critic"})
+    assert "'critic.weight'" in left_out.notes[-1]
     names = {"outputs": {"value": "critic"}, "ignore": "crit"}
     loaded = load_checkpoint(tmp_path / "a.pt", name_map=names, overrides=LENGTHS)
     assert_close(loaded.model()(IDS)[0], original.model()(IDS)[0] @ head.T)
@@ -212,7 +286,6 @@ def test_our_own_module_is_saved_with_its_options(tmp_path, options):
     loaded = load_checkpoint(tmp_path / "own")
     assert_same(loaded, original)
     assert loaded.has_head == original.has_head
-    assert json.loads((tmp_path / "own/config.json").read_text())["version"] == 1 + bool(options)
 
 
 def test_a_nan_in_memory_is_refused(tmp_path):

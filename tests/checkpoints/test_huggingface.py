@@ -1,11 +1,14 @@
+import hashlib
 import json
 import pickle
-import shutil
-import types
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub.constants
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.checkpoints.writers import (
     ADAPTIVE,
@@ -15,6 +18,7 @@ from tests.checkpoints.writers import (
     assert_same,
     write_hugging_face,
 )
+from tests.tasks.oracles import finetuned
 from tests.tiny import tiny_checkpoint
 from txl_export.checkpoints import load_checkpoint
 from txl_export.errors import InputError
@@ -61,7 +65,21 @@ def test_without_the_head_hidden_states_are_exact(tmp_path, untied_biases):
     tokens = torch.arange(50)[None]
     assert torch.equal(loaded.model()(tokens)[0], original.model()(tokens)[0])
     assert not loaded.has_head
-    assert "no language-model head" in loaded.notes[0]
+    assert loaded.task["kind"] == "embed"
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["save_model", "accelerate"])
+def test_tied_tensors_that_were_stored_under_the_heads_name(tmp_path, original, listed):
+    state = torch.load(write_hugging_face(tmp_path, original, safe=False) / "pytorch_model.bin")
+    first = {
+        t.data_ptr(): name for name, t in sorted(state.items(), reverse=True) if "_bias" not in name
+    }
+    others = {name: first[t.data_ptr()] for name, t in state.items() if "_bias" not in name}
+    dropped = {name: kept for name, kept in others.items() if name != kept}
+    assert "transformer.word_emb.emb_layers.0.weight" in dropped
+    kept = {name: t.clone() for name, t in state.items() if name not in dropped}
+    save_file(kept, tmp_path / "model.safetensors", dropped if listed else None)
+    assert_same(load_checkpoint(tmp_path), original)
 
 
 def test_numbers_and_switches_saved_as_text(tmp_path, original):
@@ -117,44 +135,82 @@ def test_each_form_of_vocabulary_takes_raw_text(tmp_path, original, name):
     assert tokenizer.encode("The cat.<new><formula>").tolist() == [2, 4, 5, 49, 1, 0]
 
 
+class Hub(BaseHTTPRequestHandler):
+    """As much of the hub as a download needs. A push is a new folder in `commits`."""
+
+    def do_HEAD(self):
+        commits = self.server.commits
+        sha = next((sha for sha in commits if sha in self.path), [*commits][-1])
+        files = {p.relative_to(commits[sha]).as_posix(): p for p in commits[sha].rglob("*.*")}
+        listing = {"id": HUB_ID, "sha": sha, "siblings": [{"rfilename": name} for name in files]}
+        data = json.dumps(listing).encode()
+        if "/resolve/" in self.path:
+            data = files[self.path.partition("/resolve/")[2].partition("/")[2]].read_bytes()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", sha)
+        self.send_header("ETag", hashlib.sha1(data).hexdigest())
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        return data
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *arguments):
+        pass
+
+
 @pytest.fixture
-def hub_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+def commits(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.commits, address = {}, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        settings = {"HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        settings |= {
+            "ENDPOINT": address,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(
+            huggingface_hub, "model_info", huggingface_hub.HfApi(address).model_info
+        )
+        resolve = socket.getaddrinfo
+
+        def only_this_server(host, port, *arguments, **options):
+            if (host, port) != server.server_address:
+                pytest.fail(f"a request went to {host}")
+            return resolve(host, port, *arguments, **options)
+
+        monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
+        monkeypatch.chdir(tmp_path)
+        yield server.commits
+        server.shutdown()
+
+
+def test_a_hub_id_gives_the_latest_push(commits, tmp_path, original, monkeypatch):
+    commits["a" * 40] = write_hugging_face(tmp_path / "first", original)
+    first = load_checkpoint(HUB_ID)
+    assert_same(first, original)
+    assert (first.source, first.notes) == (HUB_ID, ())
+
+    pushed = tiny_checkpoint(1, **HUGGING_FACE)
+    commits["b" * 40] = write_hugging_face(tmp_path / "second", pushed, shards=2)
+    write_hugging_face(tmp_path / "second", pushed, safe=False)
+    assert_same(load_checkpoint(HUB_ID), pushed)
+    assert not list((tmp_path / "cache").rglob("*.bin"))  # one form of the weights is enough
+    assert_same(load_checkpoint(HUB_ID, **first.options), original)  # as a bundle's parity does
+
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    return tmp_path / "cache" / f"models--{HUB_ID.replace('/', '--')}"
-
-
-def test_a_hub_id_in_the_cache(hub_cache, original):
-    blobs, snapshot = (
-        write_hugging_face(hub_cache / "blobs", original),
-        hub_cache / "snapshots" / ("a" * 40),
-    )
-    snapshot.mkdir(parents=True)
-    for number, file in enumerate(sorted(blobs.iterdir())):
-        (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
-    (hub_cache / "refs").mkdir()
-    (hub_cache / "refs" / "main").write_text(snapshot.name)
-    loaded = load_checkpoint(HUB_ID)
-    assert_same(loaded, original)
-    assert loaded.source == HUB_ID
-
-
-def test_a_hub_id_out_of_reach(hub_cache):
+    assert_same(offline := load_checkpoint(HUB_ID), pushed)
+    assert "cached commit bbbb" in offline.notes[0]
     with pytest.raises(InputError, match="not a path here, nor in the hub's cache"):
-        load_checkpoint(HUB_ID)
+        load_checkpoint("someone/else")
 
 
-def test_a_download_takes_one_form_of_the_weights(hub_cache, tmp_path, original, monkeypatch):
-    remote = write_hugging_face(tmp_path / "remote", original, shards=2)
-    write_hugging_face(remote, original, safe=False)
-    (local := tmp_path / "local").mkdir()
-    files = [types.SimpleNamespace(rfilename=path.name) for path in remote.iterdir()]
-    listing = types.SimpleNamespace(siblings=files)
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda repo_id, timeout: listing)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, name: shutil.copy(remote / name, local)
-    )
-    assert_same(load_checkpoint(HUB_ID), original)
-    assert not (local / "pytorch_model.bin").exists()
+def test_a_sentence_model_comes_with_its_modules(commits):
+    commits["a" * 40] = finetuned("sentence")
+    assert load_checkpoint(HUB_ID).task == load_checkpoint(finetuned("sentence")).task

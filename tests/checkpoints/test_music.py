@@ -81,12 +81,12 @@ def test_remi_xl(tmp_path):
     (tmp_path / "dictionary.pkl").write_bytes(DICTIONARY)
     loaded = load_checkpoint(tmp_path)
     assert_same(loaded, original)
-    assert (loaded.family, loaded.tokenizer.table.symbols) == ("remi-xl", EVENTS)
+    assert (loaded.family, loaded.tokenizer.symbols) == ("remi-xl", EVENTS)
 
 
 def test_commu(tmp_path):
     original = tiny_checkpoint(
-        **AUTHORS, vocab_size=729, segment_len=64, mem_len=4146, clamp_len=-1, same_length=False
+        **AUTHORS, vocab_size=729, segment_len=64, mem_len=4146, clamp_len=-1, same_length=True
     )
     with lost_source("commu") as make:
         torch.save(
@@ -117,7 +117,7 @@ def test_commu(tmp_path):
     torch.save(authors_state(original), tmp_path / "a.pt")
     bare = load_checkpoint(tmp_path, corpus="commu")
     assert bare.tokenizer.to_dict() == loaded.tokenizer.to_dict()
-    assert bare.config.with_lengths(mem_len=4146) == loaded.config  # as release 1 read both files
+    assert (bare.config, bare.guessed) == (loaded.config, ())
 
 
 def test_events_are_read_however_they_are_spaced_and_cut():
@@ -126,9 +126,9 @@ def test_events_are_read_however_they_are_spaced_and_cut():
         "Note  On_12\tNote Note On_1\r\nNote",
     )
     for cut in range(len(text)):
-        first, second = tokenizer.encoder(), tokenizer.encoder()
+        first = tokenizer.encoder()
         ids = first.feed(text[:cut]).tolist()
-        second.resume(first.held())
+        second = tokenizer.encoder(held=first.held)
         assert [*ids, *second.feed(text[cut:]), *second.finish()] == [2, 0, 1, 0]
     assert tokenizer.decode([1, 0]) == "Note On_1\nNote"
     with pytest.raises(InputError, match="'Note On_99'"):

@@ -9,8 +9,8 @@ import torch
 from tests.checkpoints.writers import SHAPES, WORDS, assert_same
 from tests.tiny import tiny_checkpoint, tiny_config
 from txl_export.checkpoints import (
-    hub,
     load_checkpoint,
+    locate,
     preset_config,
     preset_names,
     random_checkpoint,
@@ -68,8 +68,8 @@ def test_only_force_replaces_and_only_our_own_files(folder):
 
 def test_a_newer_version_is_refused(folder):
     record = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(record | {"version": 3}))
-    with pytest.raises(InputError, match=r"version 3.*upgrade"):
+    (folder / "config.json").write_text(json.dumps(record | {"version": 4}))
+    with pytest.raises(InputError, match=r"version 4.*upgrade"):
         load_checkpoint(folder)
 
 
@@ -103,7 +103,7 @@ def test_a_path_wins_over_a_name(folder, monkeypatch):
 )
 def test_a_mistyped_path_never_reaches_the_hub(folder, monkeypatch, name):
     monkeypatch.chdir(folder.parent)
-    monkeypatch.setattr(hub, "fetch", pytest.fail)
+    monkeypatch.setattr(locate, "fetch", pytest.fail)
     with pytest.raises(InputError, match="doesn't exist"):
         load_checkpoint(name)
 

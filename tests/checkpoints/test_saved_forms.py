@@ -212,16 +212,27 @@ def test_numpy_arrays_of_any_size(tmp_path, protocol):
     assert_same(load_checkpoint(tmp_path / "a.pkl"), original)
 
 
-def test_what_lies_beside_the_model_is_named(path, original):
-    beside = {
-        "memory": {"weight": torch.ones(2)},
+def test_what_lies_beside_the_model_is_named_or_if_trained_refused(path, original):
+    state = {f"lm.{name}": tensor for name, tensor in authors_state(original).items()}
+    saved = {
+        "model": state,
+        "args": ARGUMENTS,
         "spectrum": torch.ones(2),
         "rng_state": torch.ones(2),
     }
-    torch.save({"model": authors_state(original), "args": ARGUMENTS} | beside, path)
-    assert load_checkpoint(path).notes == (
-        "These tensors are not used: 'memory.weight', 'spectrum'.",
-    )
+    state["loss_fn.weight"] = torch.ones(2)
+    torch.save(saved, path)
+    unused = "These tensors are not used: 'model.loss_fn.weight', 'spectrum'."
+    assert load_checkpoint(path).notes == (unused,)
+    for trained in (
+        {"memory": {"weight": torch.ones(2)}},
+        {"model": state | {"crf.moves": torch.ones(2)}},
+    ):
+        torch.save(saved | trained, path)
+        with pytest.raises(
+            InputError, match=r"trained tensors beside the model \('(memory|model.crf)"
+        ):
+            load_checkpoint(path)
 
 
 def test_one_of_several_models(path, original):
@@ -229,7 +240,7 @@ def test_one_of_several_models(path, original):
     models = {"ema": authors_state(other), "args": ARGUMENTS}
     torch.save(models | {"model": authors_state(original)}, path)
     assert_same(loaded := load_checkpoint(path), original)
-    assert "For 'ema', give --set weights_key" in loaded.notes[0]
+    assert "under 'model', not 'ema'" in loaded.notes[0]
     torch.save(models | {"student": authors_state(original)}, path)
     with pytest.raises(InputError, match=r"holds 2 models \('ema', 'student'\)"):
         load_checkpoint(path)

@@ -13,6 +13,7 @@ from tests.tiny import reference_nll
 from txl_export.checkpoints import load_checkpoint
 from txl_export.errors import InputError
 from txl_export.text import hugging_face, tokenizer_from_dict
+from txl_export.text.files import decode
 
 PYTHON = Path(__file__).parents[2] / ".venv-transformers" / "bin" / "python"
 TOKENIZERS = ["bert", "bert-fast", "gpt2", "gpt2-fast", "unigrams", "prepending"]
@@ -45,7 +46,9 @@ def test_ids_whole_in_blocks_and_as_windows_saves_the_text(saved, name, monkeypa
     assert whole[0] == expected["ids"]
     monkeypatch.setattr(hugging_face, "MAX_BLOCK", 24)
     data = f"{expected['text']}\n".replace("\n", "\r\n").encode("utf-16")
-    assert encode_pieces(tokenizer, [data[i : i + 5] for i in range(0, len(data), 5)]) == whole
+    assert (
+        encode_pieces(tokenizer, decode(data[i : i + 5] for i in range(0, len(data), 5))) == whole
+    )
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)

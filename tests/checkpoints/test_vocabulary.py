@@ -48,7 +48,7 @@ def test_lists_and_maps_as_windows_saves_them(model, tmp_path, encoding):
         json.dumps({w: WORDS.index(w) for w in sorted(WORDS)}), encoding
     )
     for name in ("a.txt", "b.json"):
-        assert load_checkpoint(model, vocab=tmp_path / name).tokenizer.table.symbols == WORDS
+        assert load_checkpoint(model, vocab=tmp_path / name).tokenizer.symbols == WORDS
 
 
 def test_without_a_vocabulary_there_is_no_tokenizer(model):
@@ -68,7 +68,7 @@ def test_another_models_tokenizer_nearby_changes_nothing(model, tmp_path):
         load_checkpoint(model, vocab=tmp_path / "tokenizer.json")
     (tmp_path / "data").mkdir()
     write_corpus(tmp_path / "data" / "cache.pt")
-    assert load_checkpoint(model).tokenizer.table.symbols == WORDS
+    assert load_checkpoint(model).tokenizer.symbols == WORDS
 
 
 def test_the_wrong_size_is_an_error_that_vocab_mends(model, tmp_path):
@@ -106,7 +106,7 @@ def test_swapped_files_are_named(model, tmp_path):
 def test_the_corpus_in_a_cache_is_never_read(model, tmp_path):
     cache = write_corpus(tmp_path / "cache.pt", n_tokens=100_000)
     cache.write_bytes(cache.read_bytes()[: -8 * 100_000])
-    assert load_checkpoint(model).tokenizer.table.symbols == WORDS
+    assert load_checkpoint(model).tokenizer.symbols == WORDS
 
 
 HANZI = [chr(0x6C00 + i) for i in range(48)]
@@ -133,7 +133,7 @@ def test_own_tokens_under_a_stock_name(model, tmp_path, dataset):
     write_corpus(tmp_path / "cache.pt", [f"on_{i}" for i in range(50)], dataset)
     loaded = load_checkpoint(model)
     assert loaded.tokenizer.encode("on_3 on_1\non_2\n").tolist() == [3, 1, 2]
-    assert "taken to be tokens" in loaded.notes[0]
+    assert "made of tokens" in loaded.notes[0]
 
 
 @pytest.mark.parametrize(

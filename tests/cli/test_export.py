@@ -1,16 +1,19 @@
 import os
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.checkpoints.tensorflow_writer import tensorflow_variables, write_bundle
-from tests.checkpoints.writers import AUTHORS, WORDS, write_module
+from tests.checkpoints.writers import AUTHORS, WORDS, authors_state, write_module
 from tests.cli.running import document, refusal, run, word_checkpoint
-from tests.tiny import tiny_checkpoint
+from tests.tiny import reference_nll, tiny_checkpoint
+from txl_export.checkpoints.presets import evaluation_lengths, preset_config
 
-TRAINING = "only the checkpoint's training lengths"
+LENGTHS = ("segment_len", "mem_len", "clamp_len", "same_length")
 
 
 class Payload:
@@ -34,9 +37,9 @@ def test_json_is_one_document_that_agrees_with_inspect():
     flags = "--segment-len", 4, "--max-segment-len", 8, "--no-same-length"
     exported = document("export", word_checkpoint(), "-o", "b", *flags)
     assert [(report["backend"], report["passed"]) for report in exported.pop("parity")] == [
+        ("fused", True),
         ("onnxruntime", True),
         ("onnxruntime-whole", True),
-        ("fused", True),
     ]
     assert "activation=relu" in exported.pop("assumed")
     del exported["notes"], exported["against"]
@@ -45,15 +48,57 @@ def test_json_is_one_document_that_agrees_with_inspect():
     assert exported["config"]["same_length"] is False
 
 
-def test_it_says_when_lengths_are_only_those_of_training(authors):
-    assert TRAINING in run("export", authors, "-o", "a").stderr
-    assert TRAINING not in run("export", authors, "-o", "b", "--mem-len", 20).stderr
-    assert TRAINING not in run("export", word_checkpoint(), "-o", "c").stderr
+@pytest.mark.parametrize(
+    ("trained", "flags", "wanted"),
+    [
+        ((150, 150), "", (64, 640, 400, True)),  # the authors' run_wt103_base.sh
+        ((32, 32), "--mem-len 100", (32, 100, -1, True)),  # and their run_lm1b_base.sh
+        ((6, 10), "", (6, 16, 15, True)),
+        ((6, 10), "--segment-len 4", (4, 16, 15, True)),
+        ((6, 10), "--segment-len 6", (6, 10, -1, False)),
+        ((6, 10), "--mem-len 8", (6, 8, -1, False)),
+    ],
+)
+def test_lengths_are_those_of_the_models_evaluation(trained, flags, wanted):
+    lengths = dict(zip(LENGTHS, (*trained, -1, False), strict=True))
+    path = write_module(Path("model.pt"), tiny_checkpoint(**AUTHORS, **lengths))
+    exported = document("export", path, "-o", "b", "--for", "cpu", *flags.split())
+    assert tuple(exported["config"][name] for name in LENGTHS) == wanted
+    assert len(exported["notes"]) == 1  # that there is no vocabulary
 
 
-def test_it_asks_for_a_memory_length_that_tensorflow_never_saved():
+def test_losses_that_were_recorded_at_the_training_lengths_choose_those():
+    original = tiny_checkpoint(**AUTHORS, same_length=False)
+    ids = np.arange(40)[None]
+    np.savez("own.npz", ids=ids, nll=reference_nll(original.model(), ids, 6), segment_len=6)
+    exported = document(
+        "export", write_module(Path("model.pt"), original), "-o", "b", "--against", "own.npz"
+    )
+    assert (exported["config"]["mem_len"], exported["lengths_origin"]) == (10, "training")
+
+
+def test_tensorflow_saves_no_lengths_so_only_a_published_shape_has_any():
     write_bundle(Path("model.ckpt-0"), tensorflow_variables(tiny_checkpoint()))
-    assert "--mem-len 1600" in refusal("export", "model.ckpt-0", "-o", "b")
+    assert "give --mem-len" in refusal("export", "model.ckpt-0", "-o", "b")
+    published = replace(tiny_checkpoint(), config=preset_config("enwik8-large"), lengths="unknown")
+    assert evaluation_lengths(published, {}) == dict(
+        zip(LENGTHS, (128, 3800, 1000, True), strict=True)
+    )
+
+
+def test_a_bare_state_dict_is_never_taken_for_post_norm():
+    torch.save(authors_state(tiny_checkpoint(**AUTHORS, pre_norm=True)), "model.pt")
+    assert "--mem-len N and --set pre_norm=" in refusal("export", "model.pt", "-o", "b")
+    assert "doesn't record pre_norm" in refusal("export", "model.pt", "-o", "b", "--mem-len", 8)
+    run("export", "model.pt", "-o", "b", "--mem-len", 8, "--set", "pre_lnorm=true")
+
+
+def test_a_target_gets_only_its_own_files():
+    run("export", word_checkpoint(), "-o", "cpu", "--for", "cpu")
+    run("export", word_checkpoint(), "-o", "onnx", "--for", "onnx")
+    cpu, onnx = ({path.name for path in Path(name).iterdir()} for name in ("cpu", "onnx"))
+    assert cpu == {"manifest.json", "fused.bin", "vocab.json", "reference.safetensors"}
+    assert (cpu - onnx, "model.onnx" in onnx) == ({"fused.bin"}, True)
 
 
 def test_without_a_vocabulary_ids_still_work(authors, text):

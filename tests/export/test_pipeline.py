@@ -1,11 +1,9 @@
 """What export records about its checkpoint, and what happens to a bundle after it."""
 
-import dataclasses
-
 import pytest
 
 from tests.bundles import tiny_bundle
-from tests.tiny import tiny_checkpoint, tiny_config
+from tests.tiny import reference_nll, tiny_checkpoint, tiny_config
 from txl_export import (
     CheckError,
     InputError,
@@ -18,14 +16,14 @@ from txl_export import (
 )
 from txl_export.bundle import Contract
 from txl_export.checkpoints import preset_config, preset_names
-from txl_export.workflows import export_checks as verification
+from txl_export.workflows.export import recorded_scenario
 
 
 def test_a_loaded_model_never_mixes_in_a_later_exports_weights(tmp_path):
     model = load(export_bundle(tiny_checkpoint(), tmp_path / "b").bundle, "onnxruntime")
     export_bundle(tiny_checkpoint(seed=1), tmp_path / "b", force=True)
-    with pytest.raises(InputError, match="load the bundle again"):
-        model.score([1, 2, 3])
+    wanted = reference_nll(tiny_checkpoint().model(), [[1, 2, 3]], 6)[0]
+    assert model.score([1, 2, 3]).per_token == pytest.approx(wanted, abs=1e-4)
 
 
 def test_a_loaded_model_outlives_a_change_of_folder(tmp_path, monkeypatch):
@@ -45,12 +43,12 @@ def test_an_output_folder_does_not_hide_a_name(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", preset_names())
 def test_the_recorded_run_wraps_the_ring_of_every_preset(name):
     contract = Contract.default(preset_config(name))
-    assert verification.recorded_scenario(contract).lengths[:-1, 0].sum() >= contract.capacity
+    assert recorded_scenario(contract).lengths[:-1, 0].sum() >= contract.capacity
 
 
-def test_a_long_memory_is_checked_for_one_turn():
+def test_a_long_memory_is_filled_only_once():
     contract = Contract.default(tiny_config(mem_len=10_000))
-    assert 1 <= verification.recorded_scenario(contract).turnovers(contract) < 1.1
+    assert 1 <= recorded_scenario(contract).turnovers(contract) < 1.1
 
 
 def test_a_nan_is_not_put_down_to_the_tolerance(tmp_path):
@@ -98,10 +96,3 @@ def test_a_loaded_checkpoints_settings_reach_the_manifest_and_sweeps(tmp_path):
         export_bundle(checkpoint, tmp_path / "other", overrides={"pre_norm": True})
     with pytest.raises(InputError, match="score, sample"):
         run_benchmark(bundle, task="scoring")
-
-
-@pytest.mark.parametrize(("lengths", "warns"), [({}, True), ({"same_length": True}, False)])
-def test_a_longer_memory_alone_leaves_other_training_settings(lengths, warns, tmp_path):
-    checkpoint = dataclasses.replace(tiny_checkpoint(), lengths="training")
-    notes = export_bundle(checkpoint, tmp_path, mem_len=20, **lengths).notes
-    assert any("still as in training" in note for note in notes) == warns

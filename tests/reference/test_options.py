@@ -22,11 +22,10 @@ def test_the_weight_table_is_the_references(changes):
     assert ModelConfig.from_dict(json.loads(json.dumps(config.to_dict()))) == config
 
 
-def test_only_options_in_use_are_stored():
+def test_only_options_in_use_are_listed():
+    """Saved states hash this list."""
     assert tiny_config(activation="relu", input_widths=[]).options() == {}
-    assert list(tiny_config().to_dict())[-1] == "same_length"
-    gelu = tiny_config(activation="gelu")
-    assert gelu.to_dict() == tiny_config().to_dict() | {"activation": "gelu"}
+    assert tiny_config(activation="gelu", pre_norm=True).options() == {"activation": "gelu"}
 
 
 @pytest.mark.parametrize(

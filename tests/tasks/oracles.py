@@ -38,8 +38,19 @@ def xlnet(name):
     return _saved("transformers", "xlnet_oracle.py") / name
 
 
+def finetuned(name):
+    return _saved("finetuning", "finetuning_oracle.py") / name
+
+
 def policy(name):
     return _saved("rllib", "rllib_oracle.py") / name
+
+
+def copy_with(folder, destination, name="config.json", **changes):
+    """A copy of a model's folder, with changes to one of its JSON files."""
+    path = shutil.copytree(folder, destination) / name
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+    return destination
 
 
 def recorded(checkpoint):
@@ -48,7 +59,9 @@ def recorded(checkpoint):
 
 @functools.cache
 def xlnet_bundle(name, **options):
-    return export_bundle(xlnet(name), scratch_folder(), segment_len=SEGMENT, **options).bundle
+    return export_bundle(
+        xlnet(name), scratch_folder(), segment_len=SEGMENT, **{"max_length": 80} | options
+    ).bundle
 
 
 @functools.cache

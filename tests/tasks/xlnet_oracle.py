@@ -3,14 +3,18 @@
 Run by a Python that has transformers 4.37.2: python xlnet_oracle.py FOLDER.
 """
 
+import itertools
 import json
+import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 import torch
 import transformers
 from transformers import XLNetConfig, XLNetTokenizer, XLNetTokenizerFast
+from transformers.pipelines.question_answering import QuestionAnsweringPipeline, select_starts_ends
 
 SEGMENT = 16
 SIZES = {"d_model": 24, "n_layer": 2, "n_head": 3, "d_inner": 40, "mem_len": 20}
@@ -32,7 +36,6 @@ CASES = {
     "bare": ("Model", {"ff_activation": "relu", "layer_norm_eps": 0.01}),
     "first": ("ForSequenceClassification", {"summary_type": "first", "num_labels": 1}),
     "mean": ("ForSequenceClassification", {"summary_type": "mean", "summary_activation": None}),
-    "beam": ("ForQuestionAnswering", {}),
 }
 
 
@@ -81,6 +84,7 @@ def record(model, tokenizer):
     texts = [*zip(SENTENCES), *PAIRS]
     documents = [
         {"texts": texts[i] if i < len(texts) else None, "segments": in_segments(model, each)}
+        | {"outputs": outputs_of(model, each)[0][0].tolist()}
         | {"encoded": {key: values[0].tolist() for key, values in each.items()}}
         for i, each in enumerate(encoded)
     ]
@@ -101,6 +105,48 @@ def record(model, tokenizer):
     }
 
 
+def answers(model, tokenizer):
+    """The pipeline's spans. It lets an answer stray out of the passage, so only those within count."""
+    found = []
+    for question, passage in itertools.product(
+        ["Who sat?", "Who ran to the mat?"], SENTENCES[:3:2]
+    ):
+        encoded = tokenizer(passage, question, return_tensors="pt")
+        starts, ends = outputs_of(model, encoded)[0][0].T.numpy()[:, None]
+        outside = [[part != 0 for part in encoded.sequence_ids()]]
+        (start,), (end,), *_ = select_starts_ends(
+            starts, ends, np.int64(outside), None, max_answer_len=30
+        )
+        first, last = QuestionAnsweringPipeline.get_indices(None, encoded[0], start, end, 0, True)
+        score = torch.tensor(starts).softmax(1)[0, start] * torch.tensor(ends).softmax(1)[0, end]
+        found.append([question, passage, passage[first:last].strip(), score.item()])
+    return found
+
+
+def transformer_xl_classifiers(folder):
+    words = ["<eos>", "<unk>", "The", "cat", "sat", "on", "the", "mat", ".", "?", "Who", ","]
+    (folder / "words.txt").write_text("\n".join(words))
+    tokenizer = transformers.TransfoXLTokenizer(vocab_file=str(folder / "words.txt"))
+    texts = [*SENTENCES[:2], "The cat sat,\nthe dog sat on the mat. " * 9]
+    sizes = {"d_model": 16, "d_embed": 16, "n_head": 2, "d_head": 8, "d_inner": 24, "n_layer": 2}
+    for name, same_length in (("windowed", True), ("unwindowed", False)):
+        settings = {"cutoffs": [5], "div_val": 2, "mem_len": 7, "same_length": same_length}
+        config = transformers.TransfoXLConfig(
+            len(words), num_labels=3, pad_token_id=0, **sizes, **settings
+        )
+        model = transformers.TransfoXLForSequenceClassification(config).eval()
+        for key, parameter in model.named_parameters():
+            parameter.normal_(float(key.endswith("norm.weight")), 0.25)
+        model.save_pretrained(folder / name)
+        shutil.copy(folder / "words.txt", folder / name / "vocab.txt")
+        ids = [tokenizer(text).input_ids for text in texts] + [[2, 3, 4, 0, 0]]
+        logits = [model(torch.tensor([row])).logits[0].tolist() for row in ids]
+        rows = zip([*zip(texts), {"input_ids": ids[-1]}], logits, strict=True)
+        (folder / f"{name}.json").write_text(
+            json.dumps([{"document": d, "outputs": o} for d, o in rows])
+        )
+
+
 @torch.no_grad()
 def main(folder):
     transformers.logging.set_verbosity_error()
@@ -112,10 +158,12 @@ def main(folder):
         for key, parameter in model.named_parameters():  # large enough for every term to matter
             parameter.normal_(float(key.endswith("norm.weight")), 0.25)
         model.save_pretrained(folder / name, safe_serialization=name != "tagger")
-        if name != "beam":
-            (folder / f"{name}.json").write_text(json.dumps(record(model, fast)))
+        (folder / f"{name}.json").write_text(json.dumps(record(model, fast)))
         # Many fine-tuned models have only spiece.model.
         (slow if name == "tagger" else fast).save_pretrained(folder / name)
+        if name == "answerer":
+            (folder / "answers.json").write_text(json.dumps(answers(model, fast)))
+    transformer_xl_classifiers(folder)
 
 
 if __name__ == "__main__":

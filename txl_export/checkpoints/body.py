@@ -23,15 +23,12 @@ _NORMS = {"norm": "attention_norm", "feed_forward.norm": "feed_forward_norm"}
 
 def name_in(parts: PartNames, part: str, layer: int) -> str:
     name = parts[part]
-    return (
-        name.replace("*", str(layer)) if isinstance(name, str) else name[min(layer, len(name) - 1)]
-    )
+    return name.replace("*", str(layer)) if isinstance(name, str) else name[: layer + 1][-1]
 
 
 class Body:
     def __init__(self, claims: Claims, parts: PartNames) -> None:
-        self._claims = claims
-        mapped = claims.name_map.parts
+        self._claims, mapped = claims, claims.name_map.parts
         self._parts = {**parts, **mapped}
         for part in mapped.keys() & {"u", "v"}:
             self._parts[f"layer_{part}"] = mapped[part]
@@ -39,7 +36,7 @@ class Body:
         self._sources = {"qkv": 3}
         if "key_value" in mapped:
             self._sources = {"query": 1, "key_value": 2}
-        elif mapped.keys() & {"query", "key", "value"}:
+        elif "qkv" not in self._parts or mapped.keys() & {"query", "key", "value"}:
             self._sources = {"query": 1, "key": 1, "value": 1}
         for group in (self._sources, GATES if mapped.keys() & GATES else ()):
             if absent := [part for part in group if part not in self._parts]:
@@ -50,7 +47,8 @@ class Body:
         claims = self._claims
         d_inner, d_model = claims.shape_of(self._weight("expand", 0), rank=2)
         d_attention = claims.shape_of(self._weight("position", 0), rank=2)[0]
-        n_layers = claims.count(str(self._parts["expand"]).partition("*")[0])
+        names = self._parts["expand"]
+        n_layers = claims.count(names.partition("*")[0]) if isinstance(names, str) else len(names)
         shared, own = self._bias_names("u", 1)
         shape = claims.shape_of(*shared, *own)
         n_heads = settings.get("n_heads") if shape[-1] == d_attention else None
@@ -80,6 +78,8 @@ class Body:
             plan |= {f"layers.{layer}.{name}": read for name, read in found.items()}
             query_biases.append(query_bias)
         shifts = [read for read in query_biases if read]
+        if config.token_types and "s" in self._parts:
+            plan["type_bias"] = self._claim_query_bias(config, "s")
         for ours, part in (("content_bias", "u"), ("position_bias", "v")):
             plan[ours] = self._claim_query_bias(config, part)
             if shifts:  # (q + b) + u is q + (u + b)
@@ -112,7 +112,7 @@ class Body:
             ),
             "attention.output.weight": output,
         }
-        # Attention's weights add up to one, so the value's bias comes through it whole.
+        # Attention's weights add up to one, so the value's bias comes through it unchanged.
         terms: list[Reader] = [lambda: output() @ value_bias()] if value_bias else []
         if config.attention_bias and (bias := self._bias("output", layer, d_model, not terms)):
             terms.append(bias)
@@ -137,7 +137,9 @@ class Body:
         return plan
 
     def _claim_frequencies(self, config: ModelConfig) -> Plan:
-        if stored := self._claims.ending("inv_freq"):
+        if stored := [
+            name for name in self._claims.tensors if name.endswith(("inv_freq", "inverse_freq"))
+        ]:
             return {"inv_freq": self._claims.claim(*stored, shape=[config.d_model // 2])}
         return {"inv_freq": partial(inverse_frequencies, config.d_model)}
 
@@ -155,9 +157,11 @@ class Body:
         return joined([read] * (count * config.d_attention // math.prod(shape)), count, *heads)
 
     def _bias_names(self, part: str, n_layers: int) -> tuple[list[str], list[str]]:
-        shared, own = str(self._parts[part]), str(self._parts.get(f"layer_{part}", ""))
-        layers = range(n_layers if "*" in own else 0)
-        return [shared] * ("*" not in shared), [own.replace("*", str(i)) for i in layers]
+        """Returns the name of the one for all layers, if any, and those of each layer's own."""
+        parts = [each for each in (part, f"layer_{part}") if each in self._parts]
+        own = [p for p in parts if "*" in self._parts[p] or not isinstance(self._parts[p], str)]
+        shared = [str(self._parts[p]) for p in parts if p not in own]
+        return shared, [name_in(self._parts, p, i) for p in own[:1] for i in range(n_layers)]
 
     def _weight(self, part: str, layer: int) -> str:
         return self._claims.weight_of(name_in(self._parts, part, layer))

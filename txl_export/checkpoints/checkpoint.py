@@ -1,8 +1,7 @@
 """A loaded model, in the same form whichever family it came from."""
 
-import dataclasses
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -19,6 +18,8 @@ LengthsOrigin = Literal["evaluation", "training", "unknown"]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's settings, weights and tokenizer, as `load_checkpoint` gives them."""
+
     config: ModelConfig
     weights: dict[str, torch.Tensor]  # fp32, under the reference model's names
     family: str
@@ -28,17 +29,21 @@ class Checkpoint:
     random_weights: bool = False
     notes: tuple[str, ...] = ()  # what the user should know about how it was read
     has_head: bool = True  # if not, hidden states are exact but probabilities mean nothing
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # what else loading took
-    task: dict[str, Any] = dataclasses.field(default_factory=dict)  # labels and such, as JSON
+    options: dict[str, Any] = field(default_factory=dict)  # what else loading took
+    task: dict[str, Any] = field(default_factory=dict)  # labels and such, as JSON
+    host_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # of the task's steps
+    guessed: tuple[str, ...] = ()  # settings that nothing states, which export won't take on trust
 
     def model(self) -> TransformerXL:
+        """Returns the PyTorch reference, which shares these weights."""
         return TransformerXL.from_weights(self.config, self.weights)
 
     def with_config(self, config: ModelConfig) -> "Checkpoint":
-        return dataclasses.replace(self, config=config)
+        """Returns a copy with other settings, such as other lengths."""
+        return replace(self, config=config)
 
     def check(self) -> None:
-        """Refuse weights that were built or edited in memory and that no file would pass with."""
+        """Refuses weights that were built or edited in memory and that no file would pass with."""
         shapes = weight_table(self.config)
         if odd := sorted(shapes.keys() ^ self.weights.keys()):
             problem = "lacks" if odd[0] in shapes else "has no use for"

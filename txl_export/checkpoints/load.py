@@ -1,35 +1,27 @@
-"""From whatever the user names to a checkpoint."""
+"""From whatever the user names to a checkpoint, and from a checkpoint to our own format."""
 
-import dataclasses
-import difflib
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from txl_export import resources
-from txl_export.checkpoints import hub, places
+from txl_export.checkpoints import adapters, locate
 from txl_export.checkpoints.checkpoint import Checkpoint
-from txl_export.checkpoints.contents import Contents, open_contents, read_checked_json
-from txl_export.checkpoints.families import FAMILIES
-from txl_export.checkpoints.foreign import refuse_other_model_type
-from txl_export.checkpoints.live import contents_of
-from txl_export.checkpoints.locate import locate_weights
+from txl_export.checkpoints.contents import Contents, contents_of, open_contents
+from txl_export.checkpoints.families import load_family, native
+from txl_export.checkpoints.formats import read_checked_json
 from txl_export.checkpoints.name_map import NameMap
 from txl_export.checkpoints.presets import preset_config, preset_names, random_checkpoint
-from txl_export.checkpoints.settings import Options, overrides_from
+from txl_export.checkpoints.settings import LoadOptions, overrides_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer
 from txl_export.errors import InputError
 from txl_export.model import ModelConfig
 from txl_export.text.corpora import check_corpus
-
-UNKNOWN_LENGTHS_HINT = (
-    "this checkpoint doesn't record its memory length; give --mem-len (the paper's large models "
-    "use --same-length with --mem-len 1600 --clamp-len 1000 for wt103, --mem-len 3800 "
-    "--clamp-len 1000 for enwik8 and text8, and --mem-len 128 for lm1b)"
-)
 
 
 def load_checkpoint(
@@ -43,7 +35,7 @@ def load_checkpoint(
     name_map: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     check: Callable[[ModelConfig], object] | None = None,
 ) -> Checkpoint:
-    """Load a file, folder, TensorFlow prefix, live module, hub id, preset or "demo".
+    """Loads a file, folder, TensorFlow prefix, live module, hub id, preset or "demo".
 
     `config` is a JSON file of settings and `overrides` are single ones, under this project's names
     or upstream's. `name_map` gives a fork's tensor names, as a JSON file or a dict. `corpus` names
@@ -60,42 +52,61 @@ def load_checkpoint(
         if name_map is not None and not isinstance(name_map, Mapping):
             name_map = read_checked_json(Path(name_map))
         names = NameMap.from_dict(name_map or {})
-        options = Options(
+        options = LoadOptions(
             None if config is None else read_checked_json(Path(config)),
             overrides_from(names.settings) | overrides_from(overrides or {}),
             None if vocab is None else Path(vocab),
             None if corpus is None else check_corpus(corpus),
             with_tokenizer,
+            check,
         )
-        name, contents = _open(source)
+        name, contents = _open(source, options)
         if contents is None:
-            checkpoint = _load_preset(name, options, names, check)
+            checkpoint = _load_preset(name, options, names)
         else:
-            contents = dataclasses.replace(contents, name_map=names, check=check)
-            checkpoint = _load_contents(contents, options)
+            if not contents.modules and not contents.extras and names == NameMap():
+                recorded = contents.config if options.config is None else options.config
+                locate.refuse_other_model_type(recorded, contents.path)
+            checkpoint = load_family(contents, options, names)
     except OSError as error:
         raise InputError(
             f"can't read {error.filename or source}: {error.strerror or error}; "
             "check the path and its permissions"
         ) from error
+    has_head = checkpoint.has_head and checkpoint.config.predicts_tokens
+    # A later commit on the hub must not stand in for these weights when they are loaded again.
+    is_fetched = contents and contents.folder.parent.name == "snapshots" and locate.is_hub_id(name)
+    commit = {"revision": contents.folder.name} if contents and is_fetched else {}
     given = {
         "config": config and str(Path(config).resolve()),
-        "overrides": dict(overrides or {}),
+        "overrides": dict(overrides or {}) | commit,
         "name_map": dict(name_map or {}),
     }
-    return dataclasses.replace(
+    return replace(
         checkpoint,
         source=name,
-        notes=(*checkpoint.notes, *options.notes),
-        has_head=checkpoint.has_head
-        and checkpoint.config.predicts_tokens
-        and names.outputs is None,
+        notes=tuple(options.notes),
+        has_head=has_head and names.outputs is None,
         options={key: value for key, value in given.items() if value},
     )
 
 
-def _open(source: str | os.PathLike[str] | nn.Module) -> tuple[str, Contents | None]:
-    """What to call it, and its contents unless it is a preset. A path wins over a name."""
+def save_checkpoint(
+    checkpoint: Checkpoint | nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    half: bool = False,
+) -> None:
+    """Writes a folder that `load_checkpoint` reads. `half` stores the weights as fp16."""
+    loaded = load_checkpoint(checkpoint) if isinstance(checkpoint, nn.Module) else checkpoint
+    native.save(loaded, Path(folder), force=force, half=half)
+
+
+def _open(
+    source: str | os.PathLike[str] | nn.Module, options: LoadOptions
+) -> tuple[str, Contents | None]:
+    """Returns what to call it, and its contents unless it is a preset. A path wins over a name."""
     if isinstance(source, nn.Module):
         contents = contents_of(source)
         return str(contents.path), contents
@@ -105,28 +116,28 @@ def _open(source: str | os.PathLike[str] | nn.Module) -> tuple[str, Contents | N
     # Links are left alone: in the hub's cache, they lead away from a file's neighbours.
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)
     names = ["demo", *preset_names()]
-    if not (name in names and _holds_only_output(path)) and (weights := _locate(path)):
-        return str(path), open_contents(weights)
-    if name in preset_names():
+    if not (name in names and _holds_only_output(path)) and (
+        weights := locate.locate_weights(path)
+    ):
+        name = str(path)
+    elif name in preset_names():
         return name, None
-    if name == "demo" or hub.is_hub_id(name):
-        folder = resources.DEMO_CHECKPOINT if name == "demo" else hub.fetch(name)
-        if weights := _locate(folder):
-            return name, open_contents(weights)
-    close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
-    remedy = (
-        f"did you mean {close[0]}?"
-        if close
-        else f"give a path, a hub id, or one of {', '.join(names)}"
-    )
-    raise InputError(f"{name} doesn't exist; {remedy}")
-
-
-def _locate(path: Path) -> Path | None:
-    for family in FAMILIES:
-        if hasattr(family, "locate") and (weights := family.locate(path)):
-            return weights
-    return locate_weights(path)
+    elif name == "demo":
+        weights = locate.locate_weights(resources.DEMO_CHECKPOINT)
+    elif locate.is_hub_id(name):
+        weights = locate.locate_weights(
+            locate.fetch(name, options.overrides.get("revision"), options.notes)
+        )
+    if weights is None:
+        close = get_close_matches(name, names, n=1, cutoff=0.7)
+        others = f"give a path, a hub id, or one of {', '.join(names)}"
+        raise InputError(
+            f"{name} doesn't exist; {f'did you mean {close[0]}?' if close else others}"
+        )
+    contents = open_contents(weights)
+    return name, adapters.merged(
+        contents, options
+    ) if weights.name in locate.ADAPTER_WEIGHTS else contents
 
 
 def _holds_only_output(path: Path) -> bool:
@@ -136,24 +147,12 @@ def _holds_only_output(path: Path) -> bool:
     return (path / "manifest.json").exists() or all(entry.is_dir() for entry in path.iterdir())
 
 
-def _load_preset(
-    name: str, options: Options, names: NameMap, check: Callable[[ModelConfig], object] | None
-) -> Checkpoint:
+def _load_preset(name: str, options: LoadOptions, names: NameMap) -> Checkpoint:
     if names.parts:
         raise InputError(f"{name} is a preset, which has no tensors to name; leave out --map")
     config = preset_config(name, options.settings)
-    if check:
-        check(config)
+    if options.check:
+        options.check(config)
     checkpoint = random_checkpoint(config)
-    tokenizer = choose_tokenizer(config, options, None) or checkpoint.tokenizer
-    return dataclasses.replace(checkpoint, tokenizer=tokenizer if options.with_tokenizer else None)
-
-
-def _load_contents(whole: Contents, options: Options) -> Checkpoint:
-    if not whole.modules and not whole.extras and whole.name_map == NameMap():
-        recorded = whole.config if options.config is None else options.config
-        refuse_other_model_type(recorded, whole.path)
-    family, contents, notes = places.find_model(whole, options.settings.get("weights_key"))
-    checkpoint = family.load(contents, options)
-    options.notes.extend([*notes, *places.unused_notes(contents)])
-    return checkpoint
+    tokenizer = choose_tokenizer(options, config.vocab_size, None) or checkpoint.tokenizer
+    return replace(checkpoint, tokenizer=tokenizer if options.with_tokenizer else None)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
+from txl_export.checkpoints.settings import check_keys
 from txl_export.errors import InputError
 from txl_export.model import DenseActivation
 
@@ -17,9 +18,14 @@ GATES = ("attention_gate", "feed_forward_gate")
 LAYER_PARTS = (*ATTENTION, "expand", "contract", "feed_forward_norm", *GATES)
 GATE_PARTS = ("Wr", "Wz", "Wg", "Ur", "Uz", "Ug", "bg")  # each within a gate
 
-_END_PARTS = ("embedding", "head", "head_bias")
-_PARTS = (*LAYER_PARTS, "u", "v", "final_norm", *_END_PARTS)
+_PARTS = (*LAYER_PARTS, "u", "v", "final_norm", "embedding", "head", "head_bias")
+_TASK_KEYS = ("pooling", "labels", "multi_label")
 _OTHER_KEYS = ("inputs", "outputs", "weights", "transposed", "ignore", "sinusoids", "settings")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "sinusoids": ("halves", "interleaved"),
+    "pooling": ("last", "first", "mean", "max", "none"),
+    "multi_label": (False, True),
+}
 # DataParallel and its relatives, torch.compile, FSDP and activation checkpointing.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 
@@ -29,7 +35,7 @@ def without_wrappers(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Step:
+class DenseStep:
     """Dense layers side by side. They share their input, unless each carries on a branch."""
 
     layers: tuple[str, ...]
@@ -42,25 +48,23 @@ class NameMap:
     parts: dict[str, str] = field(default_factory=dict)
     gate_parts: dict[str, str] = field(default_factory=dict)
     weights: dict[str, str] = field(default_factory=dict)  # by the reference model's own names
-    inputs: tuple[Step, ...] | None = None  # in place of the embedding
-    outputs: tuple[Step, ...] | None = None  # in place of the softmax
+    inputs: tuple[DenseStep, ...] | None = None  # in place of the embedding
+    outputs: tuple[DenseStep, ...] | None = None  # in place of the softmax
     output_names: tuple[str, ...] = ()
     transposed: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     interleaved: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
+    task: dict[str, Any] = field(default_factory=dict)  # what a head's outputs mean
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> NameMap:
-        keys = (*_PARTS, *GATE_PARTS, *_OTHER_KEYS)
-        for key in values:
-            if key not in keys:
-                close = difflib.get_close_matches(str(key), keys, n=1)
-                remedy = f"did you mean {close[0]}?" if close else f"choose from {', '.join(keys)}"
-                raise InputError(f"the map has the unknown key {key!r:.60}; {remedy}")
-        sinusoids = values.get("sinusoids", "halves")
-        if sinusoids not in ("halves", "interleaved"):
-            raise _wrong("sinusoids", sinusoids, '"halves" or "interleaved"')
+        check_keys(
+            values, (*_PARTS, *GATE_PARTS, *_OTHER_KEYS, *_TASK_KEYS), "the map has the unknown key"
+        )
+        for key, allowed in _CHOICES.items():
+            if values.get(key, allowed[0]) not in allowed:
+                raise _wrong(key, values[key], f"one of {', '.join(map(json.dumps, allowed))}")
         outputs, output_names = _steps("outputs", values.get("outputs"))
         inputs, input_names = _steps("inputs", values.get("inputs"))
         if input_names:
@@ -78,14 +82,15 @@ class NameMap:
             output_names,
             tuple(_name("transposed", name) for name in _listed(values.get("transposed", []))),
             tuple(_name("ignore", name) for name in _listed(values.get("ignore", []))),
-            sinusoids == "interleaved",
+            values.get("sinusoids") == "interleaved",
             _object(values, "settings"),
+            {key: values[key] for key in _TASK_KEYS if key in values},
         )
 
     @property
-    def has_ends(self) -> bool:
-        dense = self.inputs is not None or self.outputs is not None
-        return dense or any(part in self.parts for part in _END_PARTS)
+    def layer_parts(self) -> list[str]:
+        """Returns the names of the layer's parts, which only a fork has to give."""
+        return [self.parts[part] for part in LAYER_PARTS if part in self.parts]
 
     def source_of(self, weight: str) -> str | None:
         """The tensor that "weights" gives for one of the reference model's."""
@@ -95,7 +100,7 @@ class NameMap:
         return self.weights.get(weight)
 
     def renamed(self, rename: Callable[[str], str]) -> NameMap:
-        def chain(steps: tuple[Step, ...] | None) -> tuple[Step, ...] | None:
+        def chain(steps: tuple[DenseStep, ...] | None) -> tuple[DenseStep, ...] | None:
             return steps and tuple(
                 dataclasses.replace(step, layers=tuple(map(rename, step.layers))) for step in steps
             )
@@ -109,7 +114,7 @@ class NameMap:
         )
 
 
-def _steps(key: str, value: object) -> tuple[tuple[Step, ...] | None, tuple[str, ...]]:
+def _steps(key: str, value: object) -> tuple[tuple[DenseStep, ...] | None, tuple[str, ...]]:
     """From layers, each perhaps followed by its activation, and then perhaps named branches."""
     if value is None:
         return None, ()
@@ -117,23 +122,21 @@ def _steps(key: str, value: object) -> tuple[tuple[Step, ...] | None, tuple[str,
     named = items.pop() if items and isinstance(items[-1], Mapping) else {}
     trunk = _chain(key, items)
     branches = [_chain(key, _listed(branch)) for branch in named.values()]
-    if (
-        len({tuple(step.activation for step in branch) for branch in branches}) > 1
-        or [] in branches
-    ):
+    activations = {tuple(step.activation for step in branch) for branch in branches}
+    if len(activations) > 1 or [] in branches:
         raise _wrong(key, value, "branches with the same number of layers and the same activations")
     for depth, steps in enumerate(zip(*branches, strict=True)):
-        trunk.append(Step(tuple(s.layers[0] for s in steps), steps[0].activation, depth > 0))
+        trunk.append(DenseStep(tuple(s.layers[0] for s in steps), steps[0].activation, depth > 0))
     return tuple(trunk), tuple(named)
 
 
-def _chain(key: str, items: list[Any]) -> list[Step]:
-    steps: list[Step] = []
+def _chain(key: str, items: list[Any]) -> list[DenseStep]:
+    steps: list[DenseStep] = []
     for item in items:
         if item in get_args(DenseActivation) and steps:
-            steps[-1] = Step(steps[-1].layers, item)
+            steps[-1] = DenseStep(steps[-1].layers, item)
         else:
-            steps.append(Step((_name(key, item),)))
+            steps.append(DenseStep((_name(key, item),)))
     return steps
 
 

@@ -1,4 +1,7 @@
-"""The published models' shapes with seeded random weights, for timing."""
+"""The published models: their shapes with random weights, and the lengths of their evaluation."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -12,6 +15,15 @@ from txl_export.storage.jsonfile import read_json
 from txl_export.text import ByteTokenizer
 
 _STD = 0.02
+_LENGTHS = ("segment_len", "mem_len", "clamp_len")
+# For each training length of the authors' and NVIDIA's scripts, the lengths that they evaluate at.
+_EVALUATION = {
+    **dict.fromkeys((150, 192), (64, 640, 400)),
+    32: (32, 128, -1),
+    384: (128, 1600, 1000),
+    512: (80, 2100, 820),
+    768: (128, 3800, 1000),
+}
 
 
 def preset_names() -> list[str]:
@@ -42,3 +54,37 @@ def random_checkpoint(config: ModelConfig, seed: int = 0) -> Checkpoint:
     return Checkpoint(
         config, weights, "preset", "random", "evaluation", tokenizer, True, (), has_head
     )
+
+
+def evaluation_lengths(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the lengths to deploy at in place of those of training, apart from those given."""
+    config, memory = checkpoint.config, given.get("mem_len")
+    if checkpoint.lengths == "evaluation":
+        return {}
+    if checkpoint.family == "xlnet" or config.bidirectional:
+        return (
+            {"mem_len": 0} if "max_length" in checkpoint.task else {}
+        )  # a document is one segment
+    found: tuple[int, ...] | None
+    if checkpoint.lengths == "unknown":
+        shape = ("n_layers", "d_model", "vocab_size")
+        published = (p for name, p in read_json(resources.PRESETS).items() if name != "base")
+        same = next((p for p in published if all(p[k] == getattr(config, k) for k in shape)), None)
+        found = same and tuple(same[name] for name in _LENGTHS)
+    else:
+        # Asking for the training's segment, or for no more memory than it had, is asking for it.
+        as_trained = (
+            given.get("segment_len") == config.segment_len
+            if memory is None
+            else memory <= config.mem_len
+        )
+        is_own = checkpoint.family == "fork" or config.same_length
+        if as_trained or is_own or not checkpoint.has_head or not config.mem_len:
+            return {}
+        # With no script to follow, every token sees as far as any did in training, and no farther.
+        farthest = config.segment_len + config.mem_len - 1
+        clamp = config.clamp_len if config.clamp_len > 0 else farthest
+        found = (config.segment_len, farthest + (not config.inclusive_window), clamp)
+        if config.segment_len == config.mem_len and config.clamp_len < 0:
+            found = _EVALUATION.get(config.mem_len, found)
+    return dict(zip(_LENGTHS, found, strict=True), same_length=memory != 0) if found else {}

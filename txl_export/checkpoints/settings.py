@@ -4,15 +4,14 @@ import dataclasses
 import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from txl_export.checkpoints.checkpoint import LengthsOrigin
-from txl_export.checkpoints.formats.arrays import python_value
-from txl_export.checkpoints.formats.pickles import fields_of
+from txl_export.checkpoints.formats.pickles import fields_of, python_value
 from txl_export.errors import InputError
 from txl_export.model import ModelConfig
 
@@ -36,7 +35,8 @@ _ALIASES = {
     "tie_weight": "tie_weights",
     "tie_word_embeddings": "tie_weights",
 }
-_KEYS = (*_ALIASES, *_FIELDS, *_UPSTREAM_ONLY, "weights_key")  # the last picks a model in a file
+_KEYS = (*_ALIASES, *_FIELDS, *_UPSTREAM_ONLY)
+_SOURCE_KEYS = ("weights_key", "base_model", "revision")  # these say which weights are meant
 # A number or a switch that a script saved as text.
 _QUOTED = re.compile(r"(?ai)true|false|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d+)?")
 # YAML's other words for those, and for no value.
@@ -44,7 +44,7 @@ _WORDS = {"yes": True, "no": False, **dict.fromkeys(("", "~", "null", "none"))}
 
 
 @dataclass(frozen=True)
-class Options:
+class LoadOptions:
     """What the user said about a checkpoint, which wins over what it records."""
 
     config: dict[str, Any] | None = None  # the --config file, as it was written
@@ -52,6 +52,7 @@ class Options:
     vocab: Path | None = None
     corpus: str | None = None
     with_tokenizer: bool = True
+    check: Callable[[ModelConfig], object] | None = None  # before any weight is read
     notes: list[str] = field(default_factory=list)  # for the user, from any step of the loading
 
     @property
@@ -65,7 +66,7 @@ class Options:
 
 
 def settings_from(values: Mapping[Any, Any]) -> Settings:
-    """The keys that shape a model, under the config's names. Dropout and the like are left out."""
+    """Returns the keys that shape a model, under the config's names."""
     settings = {}
     for key in _KEYS:
         if values.get(key) is not None:
@@ -80,7 +81,7 @@ def settings_from(values: Mapping[Any, Any]) -> Settings:
 
 
 def settings_among(values: Mapping[Any, Any]) -> Settings:
-    """The same from an object of unknown purpose, where a key may mean something else."""
+    """Does the same for an object of unknown purpose, where a key may mean something else."""
     settings: Settings = {}
     for key in filter(values.__contains__, _KEYS):
         value = python_value(values[key])
@@ -93,12 +94,16 @@ def settings_among(values: Mapping[Any, Any]) -> Settings:
 
 
 def overrides_from(values: Mapping[str, object]) -> Settings:
-    for key in values:
-        if key not in _KEYS:
-            close = difflib.get_close_matches(str(key), _KEYS, n=1)
-            remedy = f"did you mean {close[0]}?" if close else f"choose from {', '.join(_FIELDS)}"
-            raise InputError(f"there is no setting {key!r}; {remedy}")
-    return settings_from(values)
+    check_keys(values, (*_KEYS, *_SOURCE_KEYS), "there is no setting")
+    return settings_from(values) | {key: str(values[key]) for key in _SOURCE_KEYS if key in values}
+
+
+def check_keys(keys: Iterable[object], known: Sequence[str], problem: str) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(str(key), known, n=1)
+            remedy = f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+            raise InputError(f"{problem} {key!r:.60}; {remedy}")
 
 
 def refuse_other_schemes(settings: Settings) -> None:
@@ -135,10 +140,7 @@ def build_config(settings: Settings) -> ModelConfig:
     config = ModelConfig.from_dict(values)
     if "tie_projs" not in settings or "output_projections" in settings:
         return config
-    return _with_tied_projections(config, settings["tie_projs"])
-
-
-def _with_tied_projections(config: ModelConfig, ties: object) -> ModelConfig:
+    ties = settings["tie_projs"]
     if not isinstance(ties, list) or not all(tie in (0, 1) for tie in ties):
         raise InputError(f"tie_projs is {ties!r:.60}; give a list of true and false")
     projections = tuple(

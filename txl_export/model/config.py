@@ -18,6 +18,8 @@ Projection = Literal["none", "tied", "own"]
 Activation = Literal["relu", "gelu", "gelu_tanh"]
 DenseActivation = Literal["none", "relu", "gelu", "gelu_tanh", "tanh"]
 
+INT4_BLOCK = 64  # inputs that share a scale: the fewest that TensorRT takes
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -31,6 +33,8 @@ class Dense:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model's sizes, conventions, lengths and layer options. Making one checks them all."""
+
     vocab_size: int  # 0 for a model that reads vectors and has no vocabulary
     n_layers: int
     d_model: int
@@ -105,13 +109,16 @@ class ModelConfig:
         return [range(self.vocab_size)] if self.div_val == 1 and self.cutoffs else self.clusters
 
     def table_of(self, cluster: int) -> int:
+        """Returns the number of the embedding table that holds a cluster's ids."""
         return 0 if self.div_val == 1 else cluster
 
     def width_of(self, cluster: int) -> int:
+        """Returns the width of a cluster's embeddings."""
         return int(self.d_embed // self.div_val**cluster)
 
     @property
     def d_attention(self) -> int:
+        """The width of all the heads together."""
         return self.n_heads * self.d_head
 
     @property
@@ -121,6 +128,7 @@ class ModelConfig:
 
     @property
     def has_softmax(self) -> bool:
+        """Whether the model ends in a softmax over its vocabulary."""
         return self.vocab_size > 0 and not self.output_widths
 
     @property
@@ -130,21 +138,23 @@ class ModelConfig:
 
     @property
     def input_layers(self) -> list[Dense]:
+        """The dense layers that stand in place of the embedding."""
         widths, activations = self.input_widths, self.input_activations
         return _chain("input", self.d_input, widths, activations, self.side_inputs)
 
     @property
     def output_layers(self) -> list[Dense]:
+        """The dense layers that stand in place of the softmax."""
         return _chain("output", self.d_model, self.output_widths, self.output_activations)
 
     @property
     def input_width(self) -> int:
-        """Of the vectors that the model reads in place of ids."""
+        """The width of the vectors that the model reads in place of ids."""
         return self.d_input or self.d_model
 
     @property
     def hidden_width(self) -> int:
-        """Of the model's last values at each position, short of any softmax."""
+        """The width of the model's last values at each position, short of any softmax."""
         return self.output_widths[-1] if self.output_widths else self.d_model
 
     @property
@@ -158,7 +168,7 @@ class ModelConfig:
         return sum(math.prod(s) for name, s in weight_table(self).items() if name != "inv_freq")
 
     def options(self) -> dict[str, Any]:
-        """Those that aren't at their defaults, so none for the paper's model."""
+        """Returns the layer options that aren't at their defaults. Saved states hash this."""
         values = {field: getattr(self, field.name) for field in _OPTIONS}
         return {field.name: value for field, value in values.items() if value != field.default}
 
@@ -169,21 +179,18 @@ class ModelConfig:
         clamp_len: int | None = None,
         same_length: bool | None = None,
     ) -> ModelConfig:
-        """A copy with the lengths that are given; the others stay."""
-        given: dict[str, Any] = {
-            "segment_len": segment_len,
-            "mem_len": mem_len,
-            "clamp_len": clamp_len,
-            "same_length": same_length,
-        }
+        """Returns a copy with the lengths that are given; the others stay."""
+        given: dict[str, Any] = {"segment_len": segment_len, "mem_len": mem_len}
+        given |= {"clamp_len": clamp_len, "same_length": same_length}
         return dataclasses.replace(self, **{k: v for k, v in given.items() if v is not None})
 
     def to_dict(self) -> dict[str, Any]:
-        """Unused options are left out, so that the paper's model is stored as it always was."""
-        return {field.name: getattr(self, field.name) for field in _BASICS} | self.options()
+        """Returns every setting by name, as `from_dict` takes them."""
+        return dataclasses.asdict(self)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> ModelConfig:
+        """Returns the config with these settings; those left out have their defaults."""
         if not isinstance(values, Mapping):
             raise InputError("the model config is not a JSON object; restore the file")
         if unknown := sorted(set(values) - {field.name for field in _FIELDS}):
@@ -263,9 +270,12 @@ class ModelConfig:
 
 
 def _chain(
-    end: str, inputs: int, widths: Sequence[int], activations: Sequence[DenseActivation],
+    end: str,
+    inputs: int,
+    widths: Sequence[int],
+    activations: Sequence[DenseActivation],
     side: int = 0,
-) -> list[Dense]:  # fmt: skip
+) -> list[Dense]:
     """The layers of the "input" or "output" end, checked."""
     check_range(f"the number of {end}_widths", len(widths), 0, limits.MAX_LAYERS)
     if len(activations) != len(widths):
@@ -297,8 +307,7 @@ def _named_columns(names: Sequence[str], sizes: Sequence[int], width: int) -> di
 
 
 _FIELDS = dataclasses.fields(ModelConfig)
-_FIRST_OPTION = [field.name for field in _FIELDS].index("activation")
-_BASICS, _OPTIONS = _FIELDS[:_FIRST_OPTION], _FIELDS[_FIRST_OPTION:]
+_OPTIONS = _FIELDS[[field.name for field in _FIELDS].index("activation") :]
 _RANGES = {
     "vocab_size": (0, limits.MAX_VOCAB),
     "n_layers": (1, limits.MAX_LAYERS),

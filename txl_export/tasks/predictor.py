@@ -1,19 +1,20 @@
 """Documents in; labels, outputs or embeddings out."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from txl_export import limits
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
-from txl_export.limits import check_choice
 from txl_export.streams import Model
-from txl_export.tasks.documents import Document, Source, read_document
+from txl_export.streams.segments import Row, read_rows
+from txl_export.tasks.documents import DocumentEncoder, DocumentSource, PreparedDocument
 from txl_export.tasks.labels import interpret
-from txl_export.tasks.task import Pooling, Task
+from txl_export.tasks.task import Pooling, Task, poolings
 
 DOCUMENTS_AT_ONCE = 8
 
@@ -23,143 +24,171 @@ _BATCHES_AHEAD, _POSITIONS_AHEAD = 16, 2**15
 
 @dataclass(frozen=True)
 class Result:
+    """What a model made of one document.
+
+    `outputs` are logits or an embedding, [width]; without pooling they are [length, width], with
+    zeros for padding. `labels` is what they say, such as "label", "score" and every class's
+    "probabilities". `truncated` tells whether the text was cut, and `unknown` counts the words that
+    the vocabulary lacks. A result with an `error` has no outputs.
+    """
+
     name: str
-    outputs: Floats  # [width]; without pooling, [length, width], with zeros for padding
-    labels: dict[str, Any]  # what the outputs say, if the model has labels and its own pooling
+    outputs: Floats = field(default_factory=lambda: np.empty(0, np.float32))
+    labels: dict[str, Any] = field(default_factory=dict)
+    truncated: bool = False
+    unknown: int = 0
+    error: str | None = None
 
 
 class Predictor:
-    """Reads each document from fresh memory, one segment after another. Threads may share it."""
+    """Gives each document's labels, outputs or embedding. Threads may share it.
 
-    def __init__(self, model: Model) -> None:
+    A document is cut to `max_length` tokens; the default is the length that the model was trained
+    with. No result depends on the model's `segment_len`, or on the other documents of a batch.
+    """
+
+    def __init__(self, model: Model, max_length: int | None = None) -> None:
         self.model, self.task = model, Task.of(model)
+        config, longest = model.bundle.contract.config, model.bundle.contract.max_segment_len
+        if max_length is not None:
+            limits.check_range("max_length", max_length, 1, limits.MAX_DOCUMENT_CHARACTERS)
+        self.max_length = max_length or self.task.max_length
+        # Only with same_length does it make no difference where the segments are cut.
+        self._segment_len = model.segment_len if config.same_length else config.segment_len
+        if not config.same_length and (
+            config.bidirectional or self.task.max_length or not config.mem_len
+        ):
+            if max_length and max_length > longest:
+                raise InputError(
+                    f"this bundle reads at most {longest:,} tokens at once; "
+                    f"export it again with --max-length {max_length}"
+                )
+            self._segment_len = self.max_length = min(self.max_length or longest, longest)
+        self.encoder = DocumentEncoder(model, self.task, self.max_length)
 
-    def __call__(self, document: Source, pooling: Pooling | None = None) -> Result:
+    def __call__(self, document: DocumentSource, pooling: Pooling | None = None) -> Result:
+        """Returns one document's result."""
         return next(self.run([document], pooling))
 
     def run(
         self,
-        documents: Iterable[Source | Document],
+        documents: Iterable[DocumentSource],
         pooling: Pooling | None = None,
         batch: int = DOCUMENTS_AT_ONCE,
     ) -> Iterator[Result]:
-        """A result for each document, in order. It holds only a few batches at a time.
+        """Yields a result for each document, in order, and raises InputError for a bad one.
 
         A document is a text, a pair of texts, ids, vectors, or a mapping such as a tokenizer gives.
+        A `pooling` other than the model's own gives pooled outputs with no labels.
         """
         if isinstance(documents, str | bytes | Mapping):
             raise InputError("this is one document; put it in a list, or call the predictor on it")
-        pooling = pooling or self.task.pooling
-        check_choice("pooling", pooling, get_args(Pooling))
-        return self._results(documents, pooling, self.model.bundle.contract.check_batch(batch))
+        prepared = (self.prepare(document, str(i)) for i, document in enumerate(documents))
+        return map(_without_error, self.run_prepared(prepared, pooling, batch))
 
-    def _results(
-        self, sources: Iterable[Source | Document], pooling: Pooling, batch: int
+    def prepare(self, document: DocumentSource, name: str = "the document") -> PreparedDocument:
+        """Checks, tokenizes and cuts one document, without running the model."""
+        try:
+            return self.encoder.encode(document, name)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+
+    def run_prepared(
+        self,
+        documents: Iterable[PreparedDocument],
+        pooling: Pooling | None = None,
+        batch: int = DOCUMENTS_AT_ONCE,
     ) -> Iterator[Result]:
-        documents = (self._read(source, i, pooling) for i, source in enumerate(sources))
-        for group in _groups(documents, batch * _BATCHES_AHEAD if batch > 1 else 1):
-            order = sorted(range(len(group)), key=lambda i: -len(group[i].inputs))
-            outputs: dict[int, Floats] = {}
-            for at in range(0, len(order), batch):
-                rows = order[at : at + batch]
-                outputs.update(zip(rows, self._run([group[i] for i in rows], pooling), strict=True))
-            for i, document in enumerate(group):
-                yield self._result(document, outputs.pop(i), pooling)
+        """Yields a result for each prepared document, in order. One that fails has an `error`.
 
-    def _read(self, source: Source | Document, index: int, pooling: Pooling) -> Document:
-        bundle, segment_len = self.model.bundle, self.model.segment_len
-        document = (
-            source if isinstance(source, Document) else read_document(bundle, source, str(index))
-        )
-        length = len(document.inputs)
-        if pooling == "last" and length > segment_len and not bundle.contract.config.mem_len:
+        It reads a few batches ahead, and batches documents of like lengths together.
+        """
+        modes, config = poolings(pooling or self.task.pooling), self.model.bundle.contract.config
+        linear = set(config.output_activations) <= {"none"} and "max" not in modes
+        own_head = self.task.kind == "other" and config.bidirectional and config.output_widths
+        if own_head and not linear and modes[0] not in ("first", "last", "none"):
             raise InputError(
-                f"{document.name} has {length:,} tokens, and without memory its last would see at "
-                f"most {segment_len:,}; export with --mem-len, or a longer --segment-len"
+                f"this head has to run after {modes[0]} pooling; export it again with "
+                f'"pooling": "{modes[0]}" in its --map'
             )
-        if self.task.scaling is not None:
-            document = replace(document, inputs=document.inputs.copy())
-            self.task.scale(document.inputs)
-        return document
+        groups = _groups(documents, self.model.bundle.contract.check_batch(batch))
+        return (result for group in groups for result in self._run(group, modes, batch))
 
-    def _run(self, documents: Sequence[Document], pooling: Pooling) -> list[Floats]:
-        """They come longest first, so those that are still being read are always the first rows."""
-        pool, step = self.model.backend.pool, self.model.segment_len
-        typed = any(document.token_types is not None for document in documents)
-        slots = [pool.take() for _ in documents]
-        pooled = [_Pooled(pooling) for _ in documents]
-        for start in range(0, 1 if pooling == "first" else len(documents[0].inputs), step):
-            reading = [document for document in documents if len(document.inputs) > start]
-            del slots[len(reading) :]
-            part = slice(start, start + step)
-            pieces = [document.inputs[part] for document in reading]
-            segment, types = _padded(pieces), None
-            if typed:
-                types = np.zeros(segment.shape[:2], np.int64)
-                for row, document in enumerate(reading):
-                    if document.token_types is not None:
-                        types[row, : len(pieces[row])] = document.token_types[part]
-            lengths = np.array([len(piece) for piece in pieces], np.int64)
-            values = pool.step(slots, segment, lengths, None, types).hidden()
-            for row, piece in enumerate(pieces):
-                pooled[row].add(values[row, : len(piece)])
-        return [each.value() for each in pooled]
+    def _run(self, group: list[PreparedDocument], modes: list[str], batch: int) -> Iterator[Result]:
+        skipped = self.encoder.unpooled
+        rows = [
+            [
+                _PooledRow(e.inputs, token_types=e.token_types, modes=modes, skipped=skipped)
+                for e in d.excerpts
+            ]
+            for d in group
+        ]
+        by_length = sorted((row for each in rows for row in each), key=lambda row: -row.left)
+        list(read_rows(self.model.backend.pool, by_length, self._segment_len, "hidden", batch))
+        for document, each in zip(group, rows, strict=True):
+            yield self._result(document, [row.value() for row in each], modes)
 
-    def _result(self, document: Document, outputs: Floats, pooling: Pooling) -> Result:
-        if not np.isfinite(outputs).all():
-            raise InputError(f"{document.name} makes the model overflow; check its values' scale")
-        labels = {}
-        if pooling == self.task.pooling:
-            labels = interpret(self.task, self.model.bundle.tokenizer, document, outputs)
-        if pooling == "none" and document.mask is not None:
-            unpadded, outputs = (
-                outputs,
-                np.zeros((len(document.mask), outputs.shape[1]), np.float32),
+    def _result(self, document: PreparedDocument, parts: list[Floats], modes: list[str]) -> Result:
+        if document.error or not all(np.isfinite(part).all() for part in parts):
+            overflow = f"{document.name} makes the model overflow; check its values' scale"
+            return Result(document.name, error=document.error or overflow)
+        if modes == poolings(self.task.pooling):
+            outputs, labels = interpret(self.task, self.encoder, document, parts)
+        else:
+            outputs, labels = np.concatenate(parts), {}
+        if outputs.ndim == 2 and document.padded_length:
+            before = document.excerpts[0].offset
+            outputs = np.pad(
+                outputs, [(before, document.padded_length - before - len(outputs)), (0, 0)]
             )
-            outputs[document.mask] = unpadded
-        return Result(document.name, outputs, labels)
+        return Result(document.name, outputs, labels, document.truncated, document.unknown)
 
 
-class _Pooled:
-    """One document's outputs, reduced as its segments come."""
+@dataclass(eq=False)
+class _PooledRow(Row):
+    """Pools its outputs as the segments come, so a long text needs no more memory than a short one."""
 
-    def __init__(self, pooling: Pooling) -> None:
-        self._pooling, self._count = pooling, 0
-        self._kept: list[NDArray[Any]] = []
+    modes: Sequence[str] = ()
+    skipped: int = 0  # positions at the start that count for nothing
+    pooled: dict[str, NDArray[Any]] = field(default_factory=dict)
 
     def add(self, values: Floats) -> None:
-        self._count += len(values)
-        match self._pooling:
-            case "none":
-                self._kept.append(values.copy())
-            case "first" | "last":
-                self._kept = [values[0 if self._pooling == "first" else -1].copy()]
-            case "max":
-                self._kept = [np.max([*self._kept, values.max(axis=0)], axis=0)]
-            case "mean":
-                self._kept = [sum(self._kept, values.sum(axis=0, dtype=np.float64))]
+        if "none" in self.modes:
+            return super().add(values)
+        counted = range(min(self.skipped, len(self.inputs) - 1) + 1, len(self.inputs) + 1)
+        places = np.arange(max(self.read + 1, counted.start), self.read + len(values) + 1)
+        values, count = values[len(values) - len(places) :], len(counted)
+        weights = {
+            "mean": np.full(len(places), 1 / count),
+            "mean_sqrt": np.full(len(places), count**-0.5),
+            "weighted_mean": places / (count * (counted[0] + counted[-1]) / 2),
+        }
+        for mode in set(self.modes) if len(places) else ():
+            if mode in weights:
+                self.pooled[mode] = self.pooled.get(mode, 0) + weights[mode] @ values
+            elif mode == "max":
+                self.pooled[mode] = np.maximum(self.pooled.get(mode, -np.inf), values.max(axis=0))
+            elif mode == "last" or mode not in self.pooled:
+                self.pooled[mode] = values[-1 if mode == "last" else 0].copy()
+        return None
 
     def value(self) -> Floats:
-        if self._pooling == "mean":
-            return (self._kept[0] / self._count).astype(np.float32)
-        return np.concatenate(self._kept)
+        parts = self.parts or [self.pooled[mode] for mode in self.modes]
+        return np.concatenate(parts, dtype=np.float32)
 
 
-def _groups(documents: Iterable[Document], most: int) -> Iterator[list[Document]]:
-    group: list[Document] = []
-    positions = 0
+def _groups(documents: Iterable[PreparedDocument], batch: int) -> Iterator[list[PreparedDocument]]:
+    group, positions = list[PreparedDocument](), 0
     for document in documents:
         group.append(document)
-        positions += len(document.inputs)
-        if len(group) == most or positions >= _POSITIONS_AHEAD:
+        positions += document.tokens
+        if batch == 1 or len(group) == batch * _BATCHES_AHEAD or positions >= _POSITIONS_AHEAD:
             yield group
             group, positions = [], 0
     yield group
 
 
-def _padded(pieces: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """The first is the longest."""
-    rows = np.zeros((len(pieces), *pieces[0].shape), pieces[0].dtype)
-    for row, piece in zip(rows, pieces, strict=True):
-        row[: len(piece)] = piece
-    return rows
+def _without_error(result: Result) -> Result:
+    if result.error:
+        raise InputError(result.error)
+    return result

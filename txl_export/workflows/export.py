@@ -2,53 +2,57 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from safetensors.torch import save
 from torch import nn
 
 from txl_export import limits
 from txl_export.backends.cpu.backend import why_unavailable
 from txl_export.bundle import Bundle, Contract, files
-from txl_export.bundle.contract import (
-    ATTENTION_MASK,
-    INPUT_IDS,
-    TOKEN_TYPE_IDS,
-    InputKind,
-    MemoryForm,
-    OutputKind,
-    Precision,
-    Target,
-)
+from txl_export.bundle import contract as graph
 from txl_export.bundle.manifest import Source
-from txl_export.checkpoints import UNKNOWN_LENGTHS_HINT, Checkpoint, load_checkpoint
-from txl_export.checkpoints.live import unwrapped
-from txl_export.errors import InputError
+from txl_export.checkpoints import Checkpoint, load_checkpoint
+from txl_export.checkpoints.contents import unwrapped
+from txl_export.checkpoints.presets import evaluation_lengths
+from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.export.weights import write_model
-from txl_export.model import ModelConfig
-from txl_export.parity import ParityReport
+from txl_export.parity import ParityReport, check_parity
 from txl_export.parity.agreement import Agreement, assumptions
 from txl_export.parity.check import check_tolerance, read_own
-from txl_export.parity.recording import Recording
+from txl_export.parity.live import record
+from txl_export.parity.scenario import TURNOVERS, Scenario
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage.atomic import new_folder
 from txl_export.storage.jsonfile import write_json
-from txl_export.workflows import export_checks as verification
+from txl_export.tasks.task import HEAD_FILE
+from txl_export.workflows.export_checks import check_module, check_outputs
 
 Location = str | os.PathLike[str]
 
 # What the result says once for all of its reports, or leaves to `parity`.
-_NOT_IN_REPORTS = ("segments", "against", "assumed", "notes")
+_NOT_IN_REPORTS = ("segments", "against", "assumed", "notes", "others")
+_FULL_CHECK_FLOPS = 3e12  # about half a minute of the reference on a small CPU
+_FULL_CHECK_SCORES = 3e8  # likewise for attention, which dominates in a narrow model
+_FLAGS = {
+    "mem_len": "--mem-len N",
+    "pre_norm": "--set pre_norm=true|false",
+    "activation": "--set activation=relu|gelu|gelu_tanh",
+}
 
 
 @dataclass(frozen=True)
 class ExportResult:
+    """The bundle, the checks that it passed, and notes on how the checkpoint was read."""
+
     bundle: Bundle
-    parity: list[ParityReport]  # for the graphs in parts, then model.onnx, then the fused backend
+    parity: list[ParityReport]  # one for each form of the bundle that this machine runs
     notes: list[str]
     against: Agreement | None = None  # the reference, beside the user's file or module
 
@@ -58,6 +62,7 @@ class ExportResult:
         return None if self.against else assumptions(self.bundle.contract.config)
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns what `export --json` prints."""
         reports = [
             {k: v for k, v in report.to_dict().items() if k not in _NOT_IN_REPORTS}
             for report in self.parity
@@ -79,11 +84,12 @@ def export_bundle(
     same_length: bool | None = None,
     segment_len: int | None = None,
     max_segment_len: int | None = None,
-    memory: MemoryForm = "kv",
-    precision: Precision = "fp32",
-    target: Target = "all",
-    input_kind: InputKind = "tokens",
-    output_kind: OutputKind | None = None,
+    max_length: int | None = None,
+    memory: graph.MemoryForm = "kv",
+    precision: graph.Precision = "fp32",
+    target: graph.Target = "all",
+    input_kind: graph.InputKind = "tokens",
+    output_kind: graph.OutputKind | None = None,
     vocab: Location | None = None,
     corpus: str | None = None,
     config: Location | None = None,
@@ -95,27 +101,31 @@ def export_bundle(
     force: bool = False,
     progress: StageProgress = no_stages,
 ) -> ExportResult:
-    """Write a bundle, and put it at `output` only once it has passed parity.
+    """Writes a bundle, and puts it at `output` only once it has passed parity.
 
-    The model also has to give what the .npz file `against` holds. Without one, a live module is
-    called, and the model has to give what that does.
+    Lengths that aren't given are those of the model's own evaluation. The model also has to give
+    what the .npz file `against` holds. Without one, a live module is called, and the model has to
+    give what that does. The other arguments are the flags of `txl-export export`.
     """
-    limits.check_choice("the target", target, get_args(Target))
+    limits.check_choice("the target", target, get_args(graph.Target))
     if target == "cpu" and memory != "kv":
         raise InputError(
             "the fused backend keeps keys and values; drop --memory, or use --for onnx"
         )
     if tolerance is not None:
         check_tolerance(tolerance)
-    if isinstance(checkpoint, Checkpoint) and (vocab or corpus or config or overrides or name_map):
+    if max_length is not None:
+        limits.check_range("max_length", max_length, 1, limits.MAX_SEGMENT_LEN)
+    reading: dict[str, Any] = {"vocab": vocab or None, "corpus": corpus, "config": config or None}
+    reading |= {"overrides": overrides, "name_map": name_map}
+    if isinstance(checkpoint, Checkpoint) and any(reading.values()):
         raise InputError(
-            "this checkpoint is loaded already; give vocab, corpus, config, overrides and name_map "
-            "to load_checkpoint"
+            f"this checkpoint is loaded already; give {', '.join(reading)} to load_checkpoint"
         )
+    lengths: dict[str, Any] = {"segment_len": segment_len, "mem_len": mem_len}
+    lengths |= {"clamp_len": clamp_len, "same_length": same_length}
+    lengths = {name: value for name, value in lengths.items() if value is not None}
     module = checkpoint if isinstance(checkpoint, nn.Module) else None
-
-    def at_lengths(model: ModelConfig) -> ModelConfig:
-        return model.with_lengths(segment_len, mem_len, clamp_len, same_length)
 
     with new_folder(Path(output), force=force, is_ours=Bundle.is_bundle) as draft:
         progress("Reading the checkpoint", 0, 1)
@@ -123,62 +133,85 @@ def export_bundle(
             checkpoint.check()
             checkpoint = checkpoint if with_tokenizer else replace(checkpoint, tokenizer=None)
         else:
-            checkpoint = load_checkpoint(
-                checkpoint, vocab=vocab or None, config=config or None, overrides=overrides,
-                corpus=corpus, name_map=name_map, with_tokenizer=with_tokenizer, check=at_lengths,
-            )  # fmt: skip
-        origin = checkpoint.lengths if mem_len is None else "given"
+            reading |= {"with_tokenizer": with_tokenizer, "check": lambda c: replace(c, **lengths)}
+            checkpoint = load_checkpoint(checkpoint, **reading)
+        task = checkpoint.task | ({"max_length": max_length} if max_length else {})
+        defaults = evaluation_lengths(checkpoint, lengths)
+        origin = (
+            "given" if "mem_len" in lengths else "evaluation" if defaults else checkpoint.lengths
+        )
         if origin == "unknown":
-            raise InputError(UNKNOWN_LENGTHS_HINT)
-        lengths, longest = at_lengths(checkpoint.config), max_segment_len
-        if longest is None:
-            longest = Contract.default(lengths).max_segment_len
-        elif segment_len is None and 0 < longest < lengths.segment_len:
-            lengths = lengths.with_lengths(segment_len=longest)
+            raise _unrecorded(["mem_len", *checkpoint.guessed])
+        exported = replace(checkpoint.config, **defaults | lengths)
+        if segment_len is None and 0 < (max_segment_len or 0) < exported.segment_len:
+            exported = exported.with_lengths(segment_len=max_segment_len)
+        document = (
+            0 if exported.same_length else min(task.get("max_length", 0), limits.MAX_SEGMENT_LEN)
+        )
+        longest = max(Contract.default(exported).max_segment_len, document)
         kinds = _kinds(checkpoint, input_kind, output_kind)
-        contract = Contract(lengths, longest, memory, precision, *kinds)
-        contract = replace(contract, tokenizer_inputs=_tokenizer_inputs(checkpoint, contract))
-        own = None if against is None else read_own(against, contract, tolerance)
-        if own and max_segment_len is None:  # so that parity can take the same file
-            contract = replace(contract, max_segment_len=max(longest, own.segment_len))
-        _check_size(contract)
+        contract = Contract(
+            exported,
+            longest if max_segment_len is None else max_segment_len,
+            memory,
+            precision,
+            *kinds,
+        )
+        if checkpoint.family == "xlnet" and contract.input == "tokens":
+            names = graph.INPUT_IDS, graph.ATTENTION_MASK, graph.TOKEN_TYPE_IDS
+            typed = exported.token_types and task.get("token_types", True)
+            contract = replace(contract, tokenizer_inputs=names[: 2 + typed])
 
-        notes = [*checkpoint.notes, *_notes(checkpoint, contract, origin, with_tokenizer)]
-        gave_only_memory = mem_len is not None and clamp_len is None and same_length is None
-        if checkpoint.lengths == "training" and gave_only_memory:
-            notes.append(
-                "The clamp and same_length are still as in training. Published results set both: "
-                "see --clamp-len and --same-length."
-            )
         progress("Comparing with your code", 0, 1)
-        agreement = None
-        if own:
-            agreement = verification.check_file(checkpoint, contract, own)
+        agreement, notes = None, list(checkpoint.notes)
+        if against is not None:
+            own = read_own(against, contract, tolerance)
+            # The user's code may have run at the lengths of training, and those are then meant.
+            as_saved = (
+                exported
+                if checkpoint.lengths == "unknown"
+                else replace(checkpoint.config, **lengths)
+            )
+            agreement, matched = check_outputs(
+                checkpoint.with_config(as_saved), contract, own, exported
+            )
+            origin = origin if matched == exported or mem_len is not None else checkpoint.lengths
+            contract = replace(contract, config=matched.with_lengths(exported.segment_len))
+            if max_segment_len is None:  # so that parity can take the same file
+                contract = replace(contract, max_segment_len=max(longest, own.segment_len))
         elif module is not None:
             exactness = tolerance if precision == "fp32" else None
-            found = verification.check_module(unwrapped(module), checkpoint, lengths, exactness)
+            found = check_module(unwrapped(module), checkpoint, exported, exactness)
             if isinstance(found, Agreement):
                 agreement = found
             else:
                 notes.append(found)
+        if checkpoint.guessed and not agreement:
+            raise _unrecorded(checkpoint.guessed)
 
-        source = Source(
-            checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin, checkpoint.random_weights,
-            checkpoint.options,
-        )  # fmt: skip
-        _write(checkpoint.with_config(lengths), contract, source, target, draft, progress)
-        task = checkpoint.task
+        notes += _notes(checkpoint, contract, with_tokenizer, target)
+        facts = checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin
+        source = Source(*facts, checkpoint.random_weights, checkpoint.options)
+        _write(checkpoint, contract, source, target, draft, progress)
         del checkpoint  # so that the reference and the runtime are never in memory together
         sealed = Bundle.seal(draft, contract, source, tolerance, task)
-        reports = verification.check_backends(sealed, progress)
         if files.FUSED in sealed.manifest.files and (cause := why_unavailable(sealed)):
+            if target == "cpu":
+                raise UnavailableError(f"nothing here can check a bundle --for cpu: {cause}")
             notes.append(f"{files.FUSED} was written but not run: {cause}")
+        reports = _check_backends(sealed, progress)
     return ExportResult(Bundle(output), reports, notes, agreement)
 
 
+def _unrecorded(names: Sequence[str]) -> InputError:
+    flags = " and ".join(_FLAGS.get(name, f"--set {name}=VALUE") for name in names)
+    check = ", or have its settings checked --against your own outputs" * (names[-1] != "mem_len")
+    return InputError(f"this checkpoint doesn't record {' or '.join(names)}; give {flags}{check}")
+
+
 def _kinds(
-    checkpoint: Checkpoint, input_kind: InputKind, output_kind: OutputKind | None
-) -> tuple[InputKind, OutputKind]:
+    checkpoint: Checkpoint, input_kind: graph.InputKind, output_kind: graph.OutputKind | None
+) -> tuple[graph.InputKind, graph.OutputKind]:
     has_head = checkpoint.has_head and checkpoint.config.predicts_tokens
     if output_kind == "log_probs" and not has_head:
         raise InputError("this checkpoint has no language-model head; give --output-kind hidden")
@@ -188,37 +221,24 @@ def _kinds(
     )
 
 
-def _tokenizer_inputs(checkpoint: Checkpoint, contract: Contract) -> tuple[str, ...]:
-    if checkpoint.family != "xlnet" or contract.input != "tokens":
-        return ()
-    return (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS)[: 2 + contract.config.token_types]
-
-
-def _check_size(contract: Contract) -> None:
-    config = contract.config
-    scores = 4 * config.n_heads * contract.max_segment_len * contract.capacity
-    copies = 2 if contract.precision in ("int8", "int4") else 1  # the second has rounded weights
-    # Parity runs two rows, and holds a few copies of their state and of one layer's scores.
-    needed = 4 * copies * config.n_parameters + 8 * (contract.state_bytes + scores)
-    limits.check_fits("exporting at these lengths", needed, "lower --mem-len or --max-segment-len")
-
-
 def _notes(
-    checkpoint: Checkpoint, contract: Contract, origin: str, with_tokenizer: bool
+    checkpoint: Checkpoint, contract: Contract, with_tokenizer: bool, target: str
 ) -> list[str]:
+    has_graph, task = target != "cpu", checkpoint.task
+    on_host = bool(checkpoint.host_weights or task.get("steps"))
     notes = {
         "With no language-model head, the bundle gives hidden states.": not (
-            checkpoint.has_head or contract.config.output_widths
+            checkpoint.has_head or contract.config.output_widths or on_host
+        ),
+        "model.onnx ends at the hidden states. The head runs after it, in run, serve and Predictor.": (
+            on_host and has_graph
         ),
         "The weights are random: timings are real, and predictions mean nothing.": checkpoint.random_weights,
-        "These are only the checkpoint's training lengths. Published results use a longer memory: "
-        "see --mem-len, --clamp-len and --same-length.": origin == "training"
-        and checkpoint.has_head,
         "No vocabulary was found, so the bundle takes ids only; --vocab adds one.": (
             with_tokenizer and checkpoint.tokenizer is None and contract.input == "tokens"
         ),
         "model.onnx itself was not run: bf16 products need a GPU. The same graph was checked with "
-        "bf16 values and fp32 arithmetic.": contract.precision == "bf16",
+        "bf16 values and fp32 arithmetic.": contract.precision == "bf16" and has_graph,
     }
     return [note for note, applies in notes.items() if applies]
 
@@ -227,17 +247,45 @@ def _write(
     checkpoint: Checkpoint,
     contract: Contract,
     source: Source,
-    target: Target,
+    target: graph.Target,
     folder: Path,
     progress: StageProgress,
 ) -> None:
-    model = checkpoint.model()
-    progress("Writing the graphs", 0, 1)
+    config = contract.config
+    scores = 4 * config.n_heads * contract.max_segment_len * contract.capacity
+    copies = 2 if contract.precision in ("int8", "int4") else 1  # the second has rounded weights
+    # Parity runs two rows, and holds a few copies of their state and of one layer's scores.
+    needed = 4 * copies * config.n_parameters + 8 * (contract.state_bytes + scores)
+    limits.check_fits("exporting at these lengths", needed, "lower --mem-len or --max-segment-len")
+    model = checkpoint.with_config(config).model()
+    progress("Writing the model", 0, 1)
     write_model(model, contract, source.fingerprint, folder, target)
     if checkpoint.tokenizer is not None:
         write_json(folder / files.VOCABULARY, checkpoint.tokenizer.to_dict())
-    scenario = verification.recorded_scenario(contract)
-    recording = Recording.make(
-        model, contract, scenario, functools.partial(progress, "Running the reference")
-    )
-    recording.save(folder / files.RECORDING)
+    if checkpoint.host_weights:
+        (folder / HEAD_FILE).write_bytes(save(checkpoint.host_weights))
+    running = partial(progress, "Running the reference")
+    record(model, contract, recorded_scenario(contract), running).save(folder / files.RECORDING)
+
+
+def recorded_scenario(contract: Contract) -> Scenario:
+    """Each step costs in proportion to the memory, so a large model or a long memory fills it once."""
+    config = contract.config
+    states = config.n_layers * contract.capacity * TURNOVERS * config.mem_len
+    flops = 6 * states * config.d_model * config.d_attention / contract.max_segment_len
+    if flops <= _FULL_CHECK_FLOPS and states * config.n_heads <= _FULL_CHECK_SCORES:
+        return Scenario.make(contract)
+    return Scenario.make(contract, turnovers=1, ragged_segments=4)
+
+
+def _check_backends(bundle: Bundle, progress: StageProgress) -> list[ParityReport]:
+    report = check_parity(bundle, reference="recorded", progress=partial(progress, "Checking"))
+    if report.failure is None:
+        return [replace(report, others=[]), *report.others]
+    remedy = "choose a higher --precision, or " * (report.precision != "fp32")
+    remedy += "accept the error with a higher --tolerance"
+    if not math.isfinite(report.failure.error):
+        remedy = "check the checkpoint for weights that are far too large"
+        if report.precision == "fp16":
+            remedy = "its values overflow fp16, so use --precision bf16 or fp32"
+    raise CheckError(f"{report.files[0]} {report.summary}, so nothing was written; {remedy}")

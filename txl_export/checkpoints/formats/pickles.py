@@ -8,16 +8,25 @@ import codecs
 import os
 import pickletools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from txl_export import limits
-from txl_export.checkpoints.formats.stored import damaged, truncated
+from txl_export.checkpoints.formats import damaged, is_count, truncated
 from txl_export.errors import InputError
 
 MAX_STRING_BYTES = 2**20  # anything longer is a corpus or an array, and stays in the file
+MAX_NAME_LENGTH = 512
+
+_MAX_DEPTH = 8
+_MAX_LIST = 16  # a longer one is data, not a tuple such as (model, optimizer)
+_NUMBERS = re.compile(r"b1|[iu][1248]|f[248]")
 
 # These would be as inert as any other name. But a file that has one was made to run code, to
 # start a program or to reach a network, and its owner should hear of it.
@@ -75,8 +84,84 @@ def fields_of(value: object) -> dict[Any, Any]:
     return found[0] if len(found) == 1 else {k: v for part in found for k, v in part.items()}
 
 
+def is_module(value: object) -> bool:
+    return isinstance(value, Record) and "_modules" in fields_of(value)
+
+
+def walk(root: object) -> Iterator[tuple[str, Any]]:
+    """Yields each container and object under its dotted path, shallowest first."""
+    queue, seen = [("", root, 0)], {id(root)}
+    for path, value, depth in queue:
+        yield path, value
+        if depth == _MAX_DEPTH or is_module(value):
+            continue
+        items = value if isinstance(value, list | tuple) and len(value) <= _MAX_LIST else ()
+        for key, child in chain(enumerate(items), fields_of(value).items()):
+            if not isinstance(child, Record | dict | list | tuple) or id(child) in seen:
+                continue
+            if not isinstance(key, str | int) or len(path) + len(str(key)) > MAX_NAME_LENGTH:
+                continue
+            # A tensor has no children, and tied ones are one object under several names.
+            if not isinstance(child, Record) or fields_of(child):
+                seen.add(id(child))
+            queue.append((f"{path}{key}.", child, depth + 1))
+
+
+@dataclass(frozen=True)
+class PickledArray:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"]
+    data: bytes | LongString
+    as_text: bool  # before protocol 3, bytes are saved as a Latin-1 string
+
+    def values(self, data: bytes) -> NDArray[Any] | None:
+        """None if `data`, which is `self.data` once read, doesn't fit."""
+        try:
+            data = data.decode().encode("latin-1") if self.as_text else data
+            return np.frombuffer(data, self.dtype).reshape(self.shape, order=self.order)
+        except ValueError:
+            return None
+
+
+def pickled_array(value: object) -> PickledArray | None:
+    if not isinstance(value, Record) or not value.name.startswith("numpy."):
+        return None
+    shape: Any
+    match value.name.rpartition(".")[2], value.args, value.state:
+        case "_reconstruct", _, (_, shape, dtype, fortran, data):
+            pass
+        case "_frombuffer", (data, dtype, shape, order, *_), _:
+            fortran = order == "F"
+        case "scalar", (dtype, data), _:
+            shape, fortran = (), False
+        case _:
+            return None
+    as_text = isinstance(data, Record) and data.name == "_codecs.encode"
+    if isinstance(data, Record) and data.args:
+        data = data.args[0]
+    if isinstance(data, str):
+        data = data.encode("utf-8", "surrogatepass" if as_text else "surrogateescape")
+    if not isinstance(data, bytes | LongString) or not isinstance(shape, tuple):
+        return None
+    match dtype:
+        case Record(args=(str(code), *_), state=(_, "<" | ">" | "|" as ends, *_)):
+            if _NUMBERS.fullmatch(code) and all(map(is_count, shape)):
+                return PickledArray(
+                    shape, np.dtype(ends + code), "F" if fortran else "C", data, as_text
+                )
+    return None
+
+
+def python_value(value: Any) -> Any:
+    """Returns NumPy's scalars and small arrays as Python's, and any other value as it is."""
+    array = pickled_array(value)
+    values = array.values(array.data) if array and isinstance(array.data, bytes) else None
+    return value if values is None else values.tolist()
+
+
 def read_pickle(file: BinaryIO, path: Path, resolve: Callable[[Any], object] | None = None) -> Any:
-    """Read one pickle from where `file` stands. `resolve` turns persistent ids into values."""
+    """Reads one pickle from where `file` stands. `resolve` turns persistent ids into values."""
     start = file.tell()
     end = file.seek(0, os.SEEK_END)
     file.seek(start)

@@ -7,7 +7,6 @@ in PREFIX.data-* the values lie.
 import io
 import math
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,9 +14,8 @@ from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from txl_export import limits, optional
-from txl_export.checkpoints.formats.protos import Message, number, parse
-from txl_export.checkpoints.formats.sniff import sniff
-from txl_export.checkpoints.formats.stored import StoredTensor, damaged, read_bytes, truncated
+from txl_export.checkpoints import formats
+from txl_export.checkpoints.formats import Message, StoredTensor, damaged, number, parse_message
 from txl_export.errors import InputError
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -33,16 +31,12 @@ _DIMENSION, _DIMENSION_SIZE = 2, 1
 
 
 def read_tensor_bundle(index: Path) -> dict[str, StoredTensor]:
-    if index.stat().st_size > limits.MAX_TENSORFLOW_INDEX_BYTES:
-        raise InputError(
-            f"{index} is over the limit of {limits.MAX_TENSORFLOW_INDEX_BYTES // 2**20} MiB for a TensorFlow index; "
-            "check that it is the right file"
-        )
+    formats.check_size(index, limits.MAX_TENSORFLOW_INDEX_BYTES, "a TensorFlow index")
     table = index.read_bytes()
     if len(table) < _FOOTER_BYTES or not table.endswith(_MAGIC):
-        raise truncated(index)
+        raise formats.truncated(index)
     try:
-        entries = {key.decode(): parse(value) for key, value in _table_entries(table)}
+        entries = {key.decode(): parse_message(value) for key, value in _table_entries(table)}
         header = entries.pop("")
         if number(header, _BIG_ENDIAN):
             raise InputError(f"{index} is big-endian; save it on a little-endian machine")
@@ -57,37 +51,29 @@ def read_tensor_bundle(index: Path) -> dict[str, StoredTensor]:
 def _stored(index: Path, n_shards: int, name: str, entry: Message) -> StoredTensor:
     if entry[_SLICES]:
         raise InputError(f"{index} stores {name!r} in partitions; save it without a partitioner")
-    dimensions = [d for shape in entry[_SHAPE] for d in parse(shape)[_DIMENSION]]
-    shape = tuple(number(parse(dimension), _DIMENSION_SIZE) for dimension in dimensions)
+    dimensions = [d for shape in entry[_SHAPE] for d in parse_message(shape)[_DIMENSION]]
+    shape = tuple(number(parse_message(dimension), _DIMENSION_SIZE) for dimension in dimensions)
     path = index.with_suffix(f".data-{number(entry, _SHARD):05d}-of-{n_shards:05d}")
-    offset, size, crc = (number(entry, field) for field in (_OFFSET, _SIZE, _CRC))
+    code, offset, size, crc = (number(entry, field) for field in (_DTYPE, _OFFSET, _SIZE, _CRC))
     if not path.is_file():
         raise InputError(f"{path} is missing; put it beside {index.name}")
     if offset + size > path.stat().st_size:
-        sniff(path)
-        raise truncated(path)
-    dtype = _DTYPES.get(number(entry, _DTYPE))
-    read = partial(_read, path, name, dtype, shape, offset, size, crc)
+        formats.sniff(path)
+        raise formats.truncated(path)
+
+    def read() -> Tensor:
+        if (dtype := _DTYPES.get(code)) is None:
+            raise InputError(
+                f"{path}: tensor {name!r} doesn't hold floats; give unquantised weights"
+            )
+        if size != math.prod(shape) * dtype.itemsize:
+            raise damaged(path, f"{name!r} doesn't hold floats of its stated shape")
+        data = formats.read_bytes(path, offset, size)
+        if _checksum(data.numpy().data) != crc:
+            raise damaged(path, f"the checksum of {name!r} doesn't match")
+        return data.view(dtype).view(shape)
+
     return StoredTensor(shape, (path, name), read)
-
-
-def _read(
-    path: Path,
-    name: str,
-    dtype: torch.dtype | None,
-    shape: tuple[int, ...],
-    offset: int,
-    size: int,
-    crc: int,
-) -> Tensor:
-    if dtype is None:
-        raise InputError(f"{path}: tensor {name!r} doesn't hold floats; give unquantised weights")
-    if size != math.prod(shape) * dtype.itemsize:
-        raise damaged(path, f"{name!r} doesn't hold floats of its stated shape")
-    data = read_bytes(path, offset, size)
-    if _checksum(data.numpy().data) != crc:
-        raise damaged(path, f"the checksum of {name!r} doesn't match")
-    return data.view(dtype).view(shape)
 
 
 def _checksum(data: bytes | memoryview) -> int:

@@ -13,40 +13,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from txl_export.checkpoints.formats.arrays import PickledArray, pickled_array
-from txl_export.checkpoints.formats.pickles import LongString, Record, fields_of, read_pickle
-from txl_export.checkpoints.formats.sniff import sniff
-from txl_export.checkpoints.formats.stored import (
+from txl_export import limits
+from txl_export.checkpoints.formats import (
     StoredTensor,
     damaged,
     is_count,
+    pickles,
     read_bytes,
+    sniff,
     truncated,
 )
+from txl_export.checkpoints.formats.pickles import Record, fields_of, read_pickle
 from txl_export.errors import InputError
 
-_DTYPES = {
-    "BFloat16Storage": torch.bfloat16,
-    "BoolStorage": torch.bool,
-    "ByteStorage": torch.uint8,
-    "CharStorage": torch.int8,
-    "ComplexDoubleStorage": torch.complex128,
-    "ComplexFloatStorage": torch.complex64,
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "IntStorage": torch.int32,
-    "LongStorage": torch.int64,
-    "ShortStorage": torch.int16,
-    "UntypedStorage": torch.uint8,
-}
+# By the name of torch's storage class, which is usually the type's own.
+_NAMESAKES = ("BFloat16", "Half", "Float", "Double", "Bool", "Short", "Int", "Long")
+_DTYPES = {name: getattr(torch, name.lower()) for name in _NAMESAKES}
+_DTYPES |= {"Byte": torch.uint8, "Untyped": torch.uint8, "Char": torch.int8}
+_DTYPES |= {"ComplexFloat": torch.cfloat, "ComplexDouble": torch.cdouble}
 _TENSORS = tuple(f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3"))
 _SUBCLASSES = ("torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2")
-_PARAMETERS = (
-    "torch._utils._rebuild_parameter",
-    "torch._utils._rebuild_parameter_with_state",
-    "torch.nn.parameter.Parameter",
-)
+_PARAMETERS = ("torch._utils._rebuild_parameter", "torch.nn.parameter.Parameter")
 _ZIP_ENTRY = struct.Struct("<26xHH")  # ends with the lengths of the name and the padding
 _MAX_DIMENSIONS = 16
 
@@ -86,11 +73,26 @@ class TorchFile:
             self.root = read_pickle(file, path, self._resolve)
             self._end_of_root = file.tell()
 
-    def tensor(self, value: object) -> StoredTensor | None:
+    def flatten(self) -> tuple[dict[str, StoredTensor], dict[str, Record]]:
+        """Returns tensors by their dotted paths, and modules by prefix: "", "layers.0." and so on."""
+        objects = [(path, v) for path, v in pickles.walk(self.root) if isinstance(v, Record)]
+        modules = [(path, v) for path, v in objects if pickles.is_module(v)]
+        values: dict[str, Any] = {path.removesuffix("."): value for path, value in objects}
+        for prefix, module in modules:
+            if len(modules) > limits.MAX_PICKLED_MODULES or len(prefix) > pickles.MAX_NAME_LENGTH:
+                raise InputError(
+                    f"{self.path} has modules that contain each other; save a state dict"
+                )
+            children = _members(module, "_modules").items()
+            modules += [(f"{prefix}{name}.", c) for name, c in children if isinstance(c, Record)]
+            values |= {prefix + name: value for name, value in _state_of(module).items()}
+        return {k: tensor for k, v in values.items() if (tensor := self._tensor(v))}, dict(modules)
+
+    def _tensor(self, value: object) -> StoredTensor | None:
         """The tensor that a value within `root` stands for, if it is one."""
-        if array := pickled_array(value):
+        if array := pickles.pickled_array(value):
             return StoredTensor(array.shape, value, partial(self._read_array, array))
-        if isinstance(value, Record) and value.name in _PARAMETERS and value.args:
+        if isinstance(value, Record) and value.name.startswith(_PARAMETERS) and value.args:
             value = value.args[0]
         match value:
             case Record(name, (Record(rebuild), _, tuple(args), *_)) if name in _SUBCLASSES:
@@ -107,22 +109,20 @@ class TorchFile:
                 return None
             case _:
                 raise damaged(self.path, "a tensor's description is malformed")
-        whole = self._extents.get(storage.key)
+        stored = self._extents.get(storage.key)
         start, size = first * storage.dtype.itemsize, span * storage.dtype.itemsize
-        if whole is None or start + size > whole.size:
+        if stored is None or start + size > stored.size:
             raise damaged(self.path, "a tensor lies outside the stored data")
-        extent = whole if size == whole.size else _Extent(whole.start + start, size)
-        read = partial(self._read_tensor, extent, storage.dtype, shape, strides)
+        extent = stored if size == stored.size else _Extent(stored.start + start, size)
+
+        def read() -> Tensor:
+            return self._read(extent).view(storage.dtype).as_strided(shape, strides)
+
         return StoredTensor(shape, (self.path, extent, shape, strides), read)
 
-    def _read_tensor(
-        self, extent: _Extent, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Tensor:
-        return self._read(extent).view(dtype).as_strided(shape, strides)
-
-    def _read_array(self, array: PickledArray) -> Tensor:
+    def _read_array(self, array: pickles.PickledArray) -> Tensor:
         data = array.data
-        if isinstance(data, LongString):
+        if isinstance(data, pickles.LongString):
             start = data.start + (self._members["data.pkl"].start if self._members else 0)
             data = read_bytes(self.path, start, data.size).numpy().tobytes()
         values = array.values(data)
@@ -144,7 +144,7 @@ class TorchFile:
             case ("storage", Record(name=name), str(key), _device, int(length), *view) if is_count(
                 length
             ) and not any(view):
-                dtype = _DTYPES.get(name.rpartition(".")[2])
+                dtype = _DTYPES.get(name.rpartition(".")[2].removesuffix("Storage"))
                 if dtype is None and self._members is not None:
                     return Record(name)
                 if dtype is None:  # its size is unknown, and so is the place of all after it
@@ -204,3 +204,19 @@ def _zip_members(path: Path) -> dict[str, _Extent]:
 
 def _big_endian(path: Path) -> InputError:
     return InputError(f"{path} is big-endian; load and save it on a little-endian machine")
+
+
+def _state_of(module: Record) -> dict[str, Any]:
+    """What a state dict would hold, and the frequencies even where it wouldn't."""
+    transient = fields_of(module).get("_non_persistent_buffers_set")
+    if isinstance(transient, Record) and transient.args:
+        transient = transient.args[0]
+    skipped = transient if isinstance(transient, list) else []
+    buffers = _members(module, "_buffers")
+    kept = {k: v for k, v in buffers.items() if k == "inv_freq" or k not in skipped}
+    return _members(module, "_parameters") | kept
+
+
+def _members(module: Record, group: str) -> dict[str, Any]:
+    members = fields_of(fields_of(module).get(group))
+    return {name: value for name, value in members.items() if isinstance(name, str)}

@@ -40,7 +40,7 @@ class AdaptiveEmbedding(nn.Module):
 
 
 class AdaptiveSoftmax(nn.Module):
-    """The head scores the shortlist and each tail cluster as a whole; a tail shares out its total."""
+    """The head scores the shortlist and each tail cluster as one; a tail shares out its total."""
 
     def __init__(self, config: ModelConfig, embedding: AdaptiveEmbedding) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class AdaptiveSoftmax(nn.Module):
         return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
     def log_probs(self, hidden: Tensor) -> Tensor:
-        """The whole distribution, [..., vocab_size]."""
+        """Returns the full distribution, [..., vocab_size]."""
         head = self.cluster(0, hidden)
         shortlist = len(self.config.clusters[0])
         tails = [

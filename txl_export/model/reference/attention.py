@@ -57,8 +57,7 @@ class RelativeAttention(nn.Module):
         u: Tensor,  # [heads, d_head]
         v: Tensor,  # [heads, d_head]
         masked: Tensor,  # [queries, keys]
-        types: tuple[Tensor, Tensor]
-        | None = None,  # their bias; [batch, queries, keys] that differ
+        types: tuple[Tensor, Tensor] | None = None,  # their bias, and which pairs' types differ
     ) -> Tensor:
         q = self._heads(self.query(context[:, -len(masked) :]))
         k, values = map(self._heads, self.key_value(context).chunk(2, dim=-1))

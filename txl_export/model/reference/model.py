@@ -45,9 +45,14 @@ class Layer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, context: Tensor, positions: Tensor, u: Tensor, v: Tensor, masked: Tensor,
+        self,
+        context: Tensor,
+        positions: Tensor,
+        u: Tensor,
+        v: Tensor,
+        masked: Tensor,
         types: tuple[Tensor, Tensor] | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         normed = self.norm(context) if self.pre_norm else context
         y = self.attention(normed, positions, u, v, masked, types)
         x = self.gate(context[:, -len(masked) :], self.dropout(y.relu() if self.relu else y))
@@ -55,7 +60,7 @@ class Layer(nn.Module):
 
 
 class TransformerXL(nn.Module):
-    """It has an `embedding` and a `softmax` only where its config calls for them."""
+    """The PyTorch reference. It has an `embedding` and a `softmax` where its config calls for them."""
 
     inv_freq: Tensor
 
@@ -84,28 +89,31 @@ class TransformerXL(nn.Module):
 
     @classmethod
     def from_weights(cls, config: ModelConfig, weights: Mapping[str, Tensor]) -> TransformerXL:
-        """A model for inference that uses these tensors without copying them."""
+        """Returns a model for inference that uses these tensors without copying them."""
         with torch.device("meta"):
             model = cls(config)
         model.load_state_dict(weights, assign=True)
         return model.eval().requires_grad_(False)
 
     def fresh_memory(self, batch: int) -> list[Tensor]:
+        """Returns each layer's memory at the start of a stream."""
         config = self.config
         length = config.mem_len if config.zero_start else 0
         return [self.content_bias.new_zeros(batch, length, config.d_model) for _ in self.layers]
 
     def biases_of(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Returns a layer's u and v."""
         index = layer if self.config.untied_biases else 0
         return self.content_bias[index], self.position_bias[index]
 
     def type_bias_of(self, layer: int) -> Tensor:
+        """Returns the bias that a layer adds to its queries for the term of token types."""
         return self.type_bias[layer if self.config.untied_biases else 0]
 
     def forward(
         self, segment: Tensor, memory: list[Tensor] | None = None, token_types: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
-        """Read ids [batch, length], or vectors; return the last values and the new memory.
+        """Reads ids [batch, length], or vectors, and returns the last values and the new memory.
 
         The last values come after the final norm and the dense output layers, if there are any.
         The memory holds each layer's most recent inputs, [batch, at most mem_len, d_model].

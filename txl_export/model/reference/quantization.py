@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from txl_export.model.config import INT4_BLOCK
+
 # x86 without VNNI adds two uint8 x int8 products in 16 bits: 2 * 255 * 64 is the most that fits.
 INT8_LIMIT = 64
-INT4_BLOCK = 64  # the smallest that TensorRT takes
 SMALLEST_QUANTIZED_TABLE = 1024  # rows; a smaller one costs accuracy and saves nothing
 _INT4_CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75)
 _TINY = 1e-12
@@ -20,11 +21,8 @@ def to_int8(matrix: Tensor, inputs_axis: int) -> tuple[Tensor, Tensor]:
 
 def to_int4(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Packed integers for [inputs padded to whole blocks, outputs], and scales [blocks, outputs]."""
-    blocks = (
-        F.pad(matrix, (0, 0, 0, -len(matrix) % INT4_BLOCK))
-        .contiguous()
-        .unflatten(0, (-1, INT4_BLOCK))
-    )
+    padded = F.pad(matrix, (0, 0, 0, -len(matrix) % INT4_BLOCK))
+    blocks = padded.contiguous().unflatten(0, (-1, INT4_BLOCK))
     peak = blocks.abs().amax(1, keepdim=True).clamp(min=_TINY)
 
     def rounded(scales: Tensor) -> Tensor:
