@@ -17,15 +17,20 @@ CAN_SERVE = $(shell $(PYTHON) -c 'import platform, sys, sysconfig; \
 	and bool(sysconfig.get_config_var("Py_ENABLE_SHARED"))))')
 HAS_NODE = $(shell command -v npm)
 
-.PHONY: demo test lint sanitize install-check benchmarks gpu-check server edge oracles javascript
+.PHONY: demo test test-kernels lint sanitize install-check benchmarks gpu-check server edge oracles javascript
 
 demo: $(VENV)/.demo
 	$(BIN)/txl-export demo
 
 # Where the platform has no server or no Node, their tests skip and say why.
 test:
-	$(MAKE) -j2 $(VENV)/.test edge oracles $(if $(CAN_SERVE),server) $(if $(HAS_NODE),javascript)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(MAKE) -j2 $(VENV)/.test oracles $(if $(CAN_SERVE),server) $(if $(HAS_NODE),javascript)
+	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/install
+
+# Every GPU kernel, for each chip and precision, on the simulator. With TXL_TENSORRT_INCLUDE, the
+# C++ plugin's shell too.
+test-kernels: $(VENV)/.test
+	TXL_EVERY_KERNEL=1 $(BIN)/pytest -n 2 tests/gpu tests/engine $(if $(TXL_TENSORRT_INCLUDE),tests/engine/check_shell.py)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -38,10 +43,10 @@ lint: $(VENV)/.test
 sanitize: $(VENV)/.test
 	$(BIN)/python -m tests.fused.sanitized
 
-# Installs everything again outside the checkout. FROM=git takes the last commit instead of a wheel.
+# Builds the wheel, and installs it slim and in full. FROM=git takes the last commit instead of a wheel.
 FROM ?= wheel
-install-check: $(VENV)/.test
-	$(BIN)/pytest "tests/install/check_full_install.py::test_demo_runs[$(FROM)]"
+install-check: $(VENV)/.test edge
+	$(BIN)/pytest tests/install "tests/install/check_full_install.py::test_demo_runs[$(FROM)]"
 
 benchmarks: $(VENV)/.test .venv-transformers/.installed
 	$(BIN)/python -m benchmarks.peers --transformers-python .venv-transformers/bin/python
@@ -50,7 +55,7 @@ benchmarks: $(VENV)/.test .venv-transformers/.installed
 gpu-check:
 	$(PYTHON) -m venv $(if $(wildcard /etc/nv_tegra_release),--system-site-packages) .venv-gpu
 	.venv-gpu/bin/$(PIP) numpy
-	.venv-gpu/bin/$(PIP) -e ".[$$(.venv-gpu/bin/python -m txl_export.tensorrt.builders)]" pytest hypothesis psutil
+	.venv-gpu/bin/$(PIP) -e ".[$$(.venv-gpu/bin/python -m txl_export.tensorrt.libraries)]" pytest hypothesis psutil
 	.venv-gpu/bin/python -m benchmarks.gpu_check
 
 server: $(if $(TXL_SERVER_VENV),,.venv-server/.installed)

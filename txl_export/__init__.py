@@ -2,8 +2,9 @@
 
 Command                    Function
 export                     export_bundle
-parity                     check_parity, plot_parity
-bench                      run_benchmark, plot_bench
+fuse                       fuse_model
+parity                     check_parity, plot_parity; compare_models
+bench                      run_benchmark, plot_bench; benchmark_models
 score, suggest, generate   load; then Model.score, Model.score_documents, and a Stream's methods
 run                        Predictor, Agent
 serve                      serve, with ServerLimits
@@ -26,9 +27,11 @@ __version__ = VERSION
 _MODULES = {
     "backends": "Backend Distribution Prediction",
     "bench": "BenchReport plot_bench run_benchmark",
+    "bench.graphs": "GraphBenchReport benchmark_models",
     "bundle": "Bundle Memory",
     "checkpoints": "Checkpoint load_checkpoint save_checkpoint",
     "errors": "CheckError InputError TxlError UnavailableError",
+    "fuse": "FuseReport ModelComparison compare_models fuse_model",
     "model": "ModelConfig",
     "model.reference": "TransformerXL",
     "parity": "ParityReport check_parity plot_parity",
@@ -36,7 +39,7 @@ _MODULES = {
     "serving.repository": "package_repository",
     "streams": "Completion Controls Model Ranking Sampler Score Stream Suggestion Token load score_files",
     "tasks": "Agent Decision Predictor Result",
-    "tensorrt.plugin_library": "compile_plugin_library",
+    "tensorrt.plugin": "compile_plugin_library",
     "tensorrt.profiles": "BuildProfile",
     "text": "TextFile",
     "workflows.build": "BuildResult build_engine",

@@ -4,6 +4,8 @@ from .backends import Prediction as Prediction
 from .bench import BenchReport as BenchReport
 from .bench import plot_bench as plot_bench
 from .bench import run_benchmark as run_benchmark
+from .bench.graphs import GraphBenchReport as GraphBenchReport
+from .bench.graphs import benchmark_models as benchmark_models
 from .bundle import Bundle as Bundle
 from .bundle import Memory as Memory
 from .checkpoints import Checkpoint as Checkpoint
@@ -13,6 +15,10 @@ from .errors import CheckError as CheckError
 from .errors import InputError as InputError
 from .errors import TxlError as TxlError
 from .errors import UnavailableError as UnavailableError
+from .fuse import FuseReport as FuseReport
+from .fuse import ModelComparison as ModelComparison
+from .fuse import compare_models as compare_models
+from .fuse import fuse_model as fuse_model
 from .model import ModelConfig as ModelConfig
 from .model.reference import TransformerXL as TransformerXL
 from .parity import ParityReport as ParityReport
@@ -36,7 +42,7 @@ from .tasks import Agent as Agent
 from .tasks import Decision as Decision
 from .tasks import Predictor as Predictor
 from .tasks import Result as Result
-from .tensorrt.plugin_library import compile_plugin_library as compile_plugin_library
+from .tensorrt.plugin import compile_plugin_library as compile_plugin_library
 from .tensorrt.profiles import BuildProfile as BuildProfile
 from .text import TextFile as TextFile
 from .workflows.build import BuildResult as BuildResult

@@ -6,7 +6,7 @@ import pytest
 from tests.bundles import Rows, tiny_bundle
 from tests.cli.running import refusal
 from txl_export import InputError, check_parity
-from txl_export.backends.cuda.driver import find_gpu
+from txl_export.backends.cuda.device import find_gpu
 from txl_export.backends.ort import whole
 from txl_export.backends.ort.session import CPU, open_session
 from txl_export.streams.registry import open_backend
@@ -24,7 +24,8 @@ def _keep_the_environment(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("name", "cause"), [*PROVIDERS.items(), ("eager-cuda", "no CUDA device")])
 def test_a_gpu_backend_never_runs_on_the_cpu_instead(name, cause, monkeypatch):
     bundle, checkpoint = tiny_bundle()
-    monkeypatch.setattr("txl_export.streams.registry.load_source", lambda *_: checkpoint)
+    for module in "streams.registry", "parity.check":
+        monkeypatch.setattr(f"txl_export.{module}.load_source", lambda *_: checkpoint)
     assert cause in refusal("parity", bundle.folder, "--backend", name, status=3)
 
 

@@ -48,6 +48,7 @@ FIELD(txl_batch, 56, int64_t, peek);
 FUNCTION(const char*, txl_error, void);
 FUNCTION(const char*, txl_instruction_set, int);
 FUNCTION(txl_status, txl_open, const char*, const txl_options*, txl_model**);
+FUNCTION(txl_status, txl_open_unchecked, const char*, const txl_options*, txl_model**);
 FUNCTION(void, txl_close, txl_model*);
 FUNCTION(const txl_info*, txl_describe, const txl_model*);
 FUNCTION(txl_status, txl_stream_new, txl_model*, txl_stream**);
@@ -61,6 +62,7 @@ FUNCTION(txl_status, txl_feed, txl_stream*, const int64_t*, size_t);
 FUNCTION(txl_status, txl_score, txl_stream*, const int64_t*, size_t, float*);
 FUNCTION(txl_status, txl_sample, txl_stream*, const txl_sampling*, uint64_t*, int64_t*);
 FUNCTION(txl_status, txl_step, txl_model*, const txl_batch*);
+FUNCTION(txl_status, txl_stream_rewind, txl_stream*, int64_t);
 FUNCTION(txl_status, txl_losses, txl_model*, const float*, int64_t, const int64_t*, float*);
 FUNCTION(txl_status, txl_cluster, txl_model*, const float*, int64_t, int64_t, float*, int64_t);
 FUNCTION(txl_status, txl_draw, txl_model*, const float*, const float*, const txl_sampling*,

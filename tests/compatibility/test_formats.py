@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.tiny import reference_nll
-from txl_export import Bundle, check_parity, export_bundle, load, load_checkpoint
+from txl_export import Bundle, InputError, check_parity, export_bundle, load, load_checkpoint
+from txl_export.bundle.weights import Weights
 from txl_export.tensorrt import manifest as engine
 
 V1 = Path(__file__).with_name("v1")
@@ -25,10 +26,17 @@ def test_the_bundle(backend, reference):
     assert check_parity(model.bundle, model.backend, checkpoint, reference=reference).passed
 
 
-def test_the_engines_manifest():
-    """The plan beside it is TensorRT's own format, so it isn't kept."""
-    manifest, _ = engine._read(V1 / "engine.json")
-    assert (manifest.graph_id, manifest.attention) == (Bundle(V1 / "bundle").graph_id, "native")
+@pytest.mark.parametrize("release", ["v1", "v2"])
+def test_an_engine_is_refused_with_the_command_that_rebuilds_it(release):
+    with pytest.raises(InputError, match="earlier release; build it again: txl-export build"):
+        engine.Engine(V1.with_name(release) / "engine.json")
+
+
+def test_the_weights_are_found_by_name(tmp_path):
+    old, new = Bundle(V1 / "bundle"), export_bundle(V1 / "checkpoint", tmp_path).bundle
+    assert Weights.of(old).shared.keys() == Weights.of(new).shared.keys()
+    for name, weight in Weights.of(new).shared.items():
+        np.testing.assert_array_equal(Weights.of(old).shared[name].data.read(), weight.data.read())
 
 
 def test_the_checkpoint():

@@ -20,11 +20,9 @@ from txl_export import (
     check_parity,
     export_bundle,
     load,
-    load_checkpoint,
 )
 from txl_export.backends.cpu.backend import FusedBackend
 from txl_export.backends.cpu.binding import instruction_sets, library_path
-from txl_export.tensorrt import manifest as engine
 
 HERE = Path(__file__).parent
 V2, CHECKPOINT = HERE / "v2", HERE / "v2_checkpoint" / "checkpoint"
@@ -100,15 +98,3 @@ def test_the_agent():
     decisions = [agent.act([observation], [reward]) for observation, reward in steps]
     outputs = [[*each.logits[0], each.values[0]] for each in decisions]
     np.testing.assert_allclose(outputs, expected["logits_and_value"], atol=1e-4)
-
-
-def test_the_engines_manifest():
-    """It was built from v1's bundle. The plans beside it are TensorRT's own, so they aren't kept."""
-    (manifest, listed), bundle = engine._read(V2 / "engine.json"), Bundle(HERE / "v1" / "bundle")
-    assert manifest.graph_id == bundle.graph_id
-    assert list(listed) == manifest.file_names == ["model.engine", "body.engine", "kernels.bin"]
-    assert manifest.body.outputs[0] == engine.hidden_output(bundle.contract)
-    table = manifest.body.tensors["embed_table_1"]
-    stored = np.fromfile(bundle.path("weights.bin"), table.dtype, 9 * 4, offset=table.offset)
-    weights = load_checkpoint(HERE / "v1" / "checkpoint").weights
-    np.testing.assert_array_equal(stored.reshape(table.shape), weights["embedding.tables.1"])

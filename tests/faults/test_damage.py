@@ -3,7 +3,7 @@
 import json
 import random
 import shutil
-import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from tests.checkpoints.test_bad_files import mutated
 from tests.cli.running import copy_of_bundle, only_error, refusal, reseal, run
 from txl_export.bundle import Bundle
 from txl_export.bundle.manifest import FORMAT, FORMAT_VERSION, write_sealed
+from txl_export.bundle.tensorfile import read_entries, write_tensors
 from txl_export.errors import InputError
 from txl_export.streams import load
 
@@ -199,22 +200,22 @@ def test_a_state_that_is_cut_or_altered_is_refused_or_unharmed(bundle, state):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "format version 2, and this release reads up to 1; upgrade"),
+        ({"version": "3"}, "format version 3, and this release reads up to 2; upgrade"),
         ({"format": "other"}, "does not belong to a txl-export state"),
-        ({"seen": -1}, "count of tokens in later"),
-        ({"seen": 3}, "wrong size"),
-        ({"last_token": 50}, "last token in later"),
-        ({"held": [1, 2]}, "malformed"),
-        ({"raw": "yes"}, "malformed"),
+        ({"seen": [-1]}, "count of tokens in later"),
+        ({"seen": [3]}, "altered"),
+        ({"recent": [50]}, "outside the vocabulary"),
+        ({"flags": b'["yes"]'}, "malformed"),
     ],
 )
-def test_a_state_with_another_header(bundle, state, change, words):
-    with zipfile.ZipFile(state) as old, zipfile.ZipFile("later", "w") as new:
-        for name in old.namelist():
-            data = old.read(name)
-            new.writestr(
-                name, json.dumps(json.loads(data) | change) if name == "state.json" else data
-            )
+def test_a_state_with_other_contents(bundle, state, change, words):
+    entries, metadata = read_entries(state, "")
+    arrays = {name: entry.read() for name, entry in entries.items()}
+    for name, value in change.items():
+        if name in arrays:
+            arrays[name] = np.array(list(value), arrays[name].dtype)
+    checksum = zlib.crc32(b"".join(array.tobytes() for array in arrays.values()))
+    write_tensors(Path("later"), arrays.items(), metadata | change | {"crc32": checksum})
     assert words in refusal("generate", bundle, "--load-state", "later")
 
 

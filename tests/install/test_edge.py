@@ -1,4 +1,4 @@
-"""A moved bundle in a virtual environment that has only NumPy and click."""
+"""A moved bundle in a virtual environment that has only what requirements/edge.txt lists."""
 
 import json
 import shutil
@@ -38,7 +38,7 @@ def test_the_environment_is_slim_and_has_its_own_copy(device):
         output_of(EDGE / "python", "-m", "pip", "list", "--format=json", cwd=device)
     )
     names = {package["name"].replace("_", "-") for package in listed} - {"pip", "setuptools"}
-    assert names == {"click", "numpy", "txl-export"}
+    assert names == {"click", "ml-dtypes", "numpy", "txl-export", "webencodings"}
     program = (
         "import importlib.util as u; print(u.find_spec('torch'), u.find_spec('txl_export').origin)"
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import heapq
 import os
@@ -9,7 +10,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,7 @@ class Slot:
 
 
 class Pool(ABC):
-    """Threads may share it, and take turns. A subclass stores the slots and runs the layers.
+    """Threads may share it, and step one at a time. A subclass stores the slots and runs the layers.
 
     Slots are numbered from 0, and the lowest free number is used first.
     """
@@ -92,20 +93,20 @@ class Pool(ABC):
             memory = self._fresh
         else:
             check_memory(self.contract, memory)
-        with self._turn(), self._lock:
+        with self._locked():
             slot = self._new_slot(int(memory.seen))
             self._put(slot.index, memory)
         return slot
 
     def fork(self, source: Slot) -> Slot:
-        with self._turn(), self._lock:
+        with self._locked():
             slot = self._new_slot(source.seen)
             self._copy(source.index, slot.index, source.seen)
         return slot
 
     def memory(self, slot: Slot) -> Memory:
         """A copy, on the host."""
-        with self._turn(), self._lock:
+        with self._locked():
             return self._get(slot.index, slot.seen)
 
     def step(
@@ -120,7 +121,7 @@ class Pool(ABC):
         counts, seen = lengths.tolist(), [slot.seen for slot in slots]
         step = Step([slot.index for slot in slots], seen, segment, lengths, targets, token_types)
         growth = self._growth(seen, counts) if min(seen) < self._full_after else 0
-        with self._turn(), self._lock:
+        with self._locked():
             if growth:
                 self._check_room(len(self), self._states + growth)
             prediction = self._step(step)
@@ -134,7 +135,7 @@ class Pool(ABC):
 
         A ring has room for a segment beside its memory, so a step overwrites nothing that counts.
         """
-        with self._turn(), self._lock:
+        with self._locked():
             self._rewind(slot.index, seen)
             self._states += self._states_held(seen) - self._states_held(slot.seen)
             slot.seen = seen
@@ -190,7 +191,7 @@ class Pool(ABC):
         return Slot(self, heapq.heappop(self._free), seen)
 
     def _abandon(self, index: int, seen: int) -> None:
-        """The collector may call this in the middle of a step, so it never waits for its turn."""
+        """The collector may call this in the middle of a step, so it never waits for the lock."""
         self._abandoned.append((index, seen))
         self._sweep_if_free()
 
@@ -202,8 +203,18 @@ class Pool(ABC):
         held = self._states_held
         return sum(held(s + n) - held(s) for s, n in zip(seen, counts, strict=True))
 
-    def _turn(self) -> _Turn:
-        return _Turn(self)
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Holds the lock, and then frees the slots that were abandoned meanwhile."""
+        try:
+            with self._lock:
+                yield
+        except MemoryError as error:
+            raise InputError(
+                f"there is no memory left for {len(self):,} streams; {_REMEDY}"
+            ) from error
+        finally:
+            self._sweep_if_free()
 
     def _sweep_if_free(self) -> None:
         if self._abandoned and self._lock.acquire(blocking=False):
@@ -218,25 +229,6 @@ class Pool(ABC):
             self._states -= self._states_held(seen)
             self._drop(index)
             heapq.heappush(self._free, index)
-
-
-class _Turn:
-    """Goes around a pool's lock, and frees the slots that were abandoned while it was held."""
-
-    __slots__ = ("_pool",)
-
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._pool._sweep_if_free()
-        if isinstance(error, MemoryError):
-            raise InputError(
-                f"there is no memory left for {len(self._pool):,} streams; {_REMEDY}"
-            ) from error
 
 
 _POOLS: weakref.WeakSet[Pool] = weakref.WeakSet()

@@ -1,6 +1,6 @@
 """What a step predicts. The vocabulary head runs only for what is asked of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -51,7 +51,3 @@ class Prediction:
     def next_tokens(self, rows: Sequence[int]) -> list[Distribution]:
         """Returns `next_token` for each of these rows."""
         return [self.next_token(row) for row in rows]
-
-    def next_token_later(self, row: int) -> Callable[[], Distribution]:
-        distribution = self.next_token(row)
-        return lambda: distribution

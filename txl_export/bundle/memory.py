@@ -15,8 +15,6 @@ Ints = NDArray[np.int64]
 
 MAX_SEEN = 2**62
 
-ONNX_TYPES = {name: DTYPES[name].onnx for name in ("float32", "float16", "bfloat16")}
-
 
 @dataclass(frozen=True)
 class Memory:

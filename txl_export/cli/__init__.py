@@ -17,6 +17,7 @@ from txl_export.version import VERSION
 COMMANDS = (
     "demo",
     "export",
+    "fuse",
     "parity",
     "bench",
     "score",

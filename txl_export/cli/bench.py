@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
+from txl_export.cli.fuse import compare_two_models, two_models_option
 from txl_export.cli.output import json_option, note, print_json, print_table, printable, stages
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.bundle_argument
+@click.argument("other", required=False, metavar="[OTHER.onnx]")
+@two_models_option
 @click.option(
     "--backend",
     "backends",
@@ -106,12 +109,22 @@ if TYPE_CHECKING:
 @click.option("--plot", type=options.PATH, help="Draw the latencies to this .png, .svg or .pdf.")
 @json_option
 def bench(
-    bundle: Path, text: str | None, ids: Path | None, raw: bool | None, csv: Path | None,
-    markdown: Path | None, plot: Path | None, as_json: bool, **settings: Any,
-) -> None:  # fmt: skip
+    bundle: Path,
+    other: str | None,
+    inputs: Path | None,
+    text: str | None,
+    ids: Path | None,
+    raw: bool | None,
+    csv: Path | None,
+    markdown: Path | None,
+    plot: Path | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
     """Measure latency beside eager PyTorch, with the memory full.
 
-    Lists such as --batch 1,8,32 sweep every combination.
+    Lists such as --batch 1,8,32 sweep every combination. Given two .onnx files and --inputs, it
+    measures those instead.
     """
     from txl_export.bench import plot_bench, run_benchmark
     from txl_export.bundle import Bundle
@@ -120,6 +133,10 @@ def bench(
     from txl_export.storage.atomic import new_file
     from txl_export.storage.figures import check_picture
 
+    if other or inputs:
+        given = {"steps": settings["steps"], "threads": max(settings["threads"], default=None)}
+        compare_two_models(bundle, other, inputs, as_json, ("--steps", "--threads"), **given)
+        return
     opened = Bundle(bundle)
     if plot:
         check_picture(plot)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
+from txl_export.cli.fuse import compare_two_models, two_models_option
 from txl_export.cli.output import json_option, note, print_fields, print_json, print_table, progress
 
 if TYPE_CHECKING:
     from txl_export.parity import ParityReport
-    from txl_export.parity.agreement import Agreement
-    from txl_export.parity.report import Errors
+    from txl_export.parity.report import Agreement, Errors
 
 
 @click.command()
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 @click.option(
     "--save-failure", type=options.PATH, help="Save a failing step to this folder, for Polygraphy."
 )
+@two_models_option
 @options.against_option
 @options.raw_option
 @options.backend_options
@@ -56,6 +57,7 @@ def parity(
     ids: Path | None,
     plot: Path | None,
     save_failure: Path | None,
+    inputs: Path | None,
     raw: bool | None,
     as_json: bool,
     **checking: Any,
@@ -64,6 +66,7 @@ def parity(
 
     With no --backend, it checks every form of the bundle that this machine's CPU can run. One
     stream takes the longest segments; the other is ragged, with lengths that include 0 and 1.
+    Given two .onnx files and --inputs, it compares those instead.
 
     \b
     The columns, of which the last two decide:
@@ -79,6 +82,12 @@ def parity(
     from txl_export.parity import check_parity, plot_parity
     from txl_export.storage.figures import check_picture
 
+    if inputs or str(text).endswith(".onnx"):
+        given = {name: checking[name] for name in ("threads", "tolerance")}
+        compare_two_models(
+            bundle, text, inputs, as_json, ("--threads", "--tolerance"), steps=1, **given
+        )
+        return
     opened = Bundle(bundle)
     if plot:
         check_picture(plot)

@@ -53,6 +53,12 @@ def peak_memory_bytes() -> int | None:
     )
 
 
+def reset_peak_memory() -> None:
+    """Starts the peak again from what the process holds now. Only Linux can."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def _field(path: str, name: str) -> str | None:
     found = Path(path).exists() and re.search(
         rf"^{name}\s*:\s*(.*)$", Path(path).read_text(), re.MULTILINE

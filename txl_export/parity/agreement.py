@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
-from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,39 +13,10 @@ from txl_export.bundle import Contract
 from txl_export.bundle.memory import Floats
 from txl_export.model import ModelConfig
 from txl_export.parity.against import OWN_TOLERANCE, OwnOutputs
+from txl_export.parity.report import Agreement, as_flags
 
 if TYPE_CHECKING:
     from txl_export.checkpoints import Checkpoint
-
-
-@dataclass(frozen=True)
-class Agreement:
-    name: str  # the file's, or the module's
-    kind: str  # "losses" or "outputs"
-    judged: str  # "the reference", or a backend's name
-    measure: str  # "largest" or "RMS"
-    error: float
-    tolerance: float
-    positions: int
-    gap: str | None = None  # what a match leaves unchecked
-    remedy: str | None = None  # after a miss
-    settings: list[dict[str, Any]] = field(default_factory=list)  # sets of changes that each match
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.tolerance
-
-    @property
-    def summary(self) -> str:
-        subject, error = f"the {self.kind} of {self.name}", f"{self.measure} error {self.error:.1e}"
-        if not self.passed:
-            return f"{self.judged} misses {subject}: {error} is over {self.tolerance:.2g}; {self.remedy}"
-        gap = f"; {self.gap}" if self.gap else ""
-        return f"{self.judged} matches {subject}: {error} over {self.positions:,} positions{gap}"
-
-    def to_dict(self) -> dict[str, Any]:
-        flags = list(map(as_flags, self.settings))
-        return {"passed": self.passed, "summary": self.summary, **asdict(self), "flags": flags}
 
 
 def judge_reference(
@@ -101,19 +71,6 @@ def judge_backend(backend: Backend, own: OwnOutputs, tolerance: float, *, alone:
         own.name, own.kind, backend.name, "RMS", math.sqrt(np.square(errors, dtype=np.float64).mean()),
         max(tolerance, exact) * spread, int(own.known.any(-1).sum()), gap, remedy,
     )  # fmt: skip
-
-
-def as_flags(changes: dict[str, Any]) -> str:
-    """The lengths have flags of their own, which win over --set."""
-
-    def flag(name: str, value: Any) -> str:
-        if name == "same_length":
-            return "--same-length" if value else "--no-same-length"
-        if name in ("mem_len", "clamp_len"):
-            return f"--{name.replace('_', '-')} {value}"
-        return f"--set {name}={value if isinstance(value, str) else json.dumps(value)}"
-
-    return " ".join(flag(*change) for change in changes.items())
 
 
 def assumptions(config: ModelConfig) -> str:

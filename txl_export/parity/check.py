@@ -16,11 +16,17 @@ from txl_export.bundle import Bundle, Contract, files
 from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError, TxlError
 from txl_export.parity.against import OwnOutputs, read_against
-from txl_export.parity.agreement import Agreement, assumptions, judge_backend, judge_reference
+from txl_export.parity.agreement import assumptions, judge_backend, judge_reference
 from txl_export.parity.compare import Expected, compare_segments, diverged
 from txl_export.parity.coverage import cpu_backends, files_run_by
 from txl_export.parity.recording import COARSE_FORMATS, LikelyText, Recording
-from txl_export.parity.report import DIVERGENCE_LIMIT, MEMORY_TOLERANCES, TOLERANCES, ParityReport
+from txl_export.parity.report import (
+    DIVERGENCE_LIMIT,
+    MEMORY_TOLERANCES,
+    TOLERANCES,
+    Agreement,
+    ParityReport,
+)
 from txl_export.parity.scenario import Scenario
 from txl_export.progress import Progress, no_progress
 from txl_export.streams.registry import open_backend

@@ -1,5 +1,6 @@
 """The result of a parity run, and the tolerances that decide it."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Ints
-from txl_export.parity.agreement import Agreement
 
 # On relative errors. fp32's is far above rounding, and far below a wrong convention. The next three
 # are 32 roundings, to allow for errors that add up over a few hundred operations: of 2^-11, 2^-8,
@@ -69,6 +69,51 @@ class Failure:
     lengths: Ints = field(repr=False)
     expected: Callable[[], dict[str, NDArray[Any]]] = field(repr=False)
     token_types: Ints | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How the reference or a backend compared with what the user's own code gave."""
+
+    name: str  # the file's, or the module's
+    kind: str  # "losses" or "outputs"
+    judged: str  # "the reference", or a backend's name
+    measure: str  # "largest" or "RMS"
+    error: float
+    tolerance: float
+    positions: int
+    gap: str | None = None  # what a match leaves unchecked
+    remedy: str | None = None  # after a miss
+    settings: list[dict[str, Any]] = field(default_factory=list)  # sets of changes that each match
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def summary(self) -> str:
+        subject, error = f"the {self.kind} of {self.name}", f"{self.measure} error {self.error:.1e}"
+        if not self.passed:
+            return f"{self.judged} misses {subject}: {error} is over {self.tolerance:.2g}; {self.remedy}"
+        gap = f"; {self.gap}" if self.gap else ""
+        return f"{self.judged} matches {subject}: {error} over {self.positions:,} positions{gap}"
+
+    def to_dict(self) -> dict[str, Any]:
+        flags = list(map(as_flags, self.settings))
+        return {"passed": self.passed, "summary": self.summary, **asdict(self), "flags": flags}
+
+
+def as_flags(changes: dict[str, Any]) -> str:
+    """The lengths have flags of their own, which win over --set."""
+
+    def flag(name: str, value: Any) -> str:
+        if name == "same_length":
+            return "--same-length" if value else "--no-same-length"
+        if name in ("mem_len", "clamp_len"):
+            return f"--{name.replace('_', '-')} {value}"
+        return f"--set {name}={value if isinstance(value, str) else json.dumps(value)}"
+
+    return " ".join(flag(*change) for change in changes.items())
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from txl_export.backends.source import load_source
 from txl_export.bundle import Bundle, files
 from txl_export.errors import InputError
 from txl_export.machine.cores import default_threads
-from txl_export.optional import require
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,6 @@ def _whole_graph(name: str) -> Callable[[Bundle, BackendOptions], Backend]:
 
 
 def _fused_cuda(bundle: Bundle, options: BackendOptions) -> Backend:
-    for library in ("torch", "triton"):
-        require(library, "the fused-cuda backend")
     from txl_export.backends.cuda.backend import FusedCudaBackend
 
     return FusedCudaBackend(bundle)

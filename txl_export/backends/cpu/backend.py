@@ -177,7 +177,7 @@ class _FusedPool(Pool):
         return self._model.stream_bytes
 
     def peek(self, slot: Slot, segment: Ints, lengths: Ints, targets: Ints) -> Floats:
-        with self._turn(), self._lock:
+        with self._locked():
             prediction = self._run(Step([slot.index], [slot.seen], segment, lengths, targets), True)
         return prediction.nll()
 

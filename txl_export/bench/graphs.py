@@ -1,0 +1,94 @@
+"""Times two ONNX models side by side, such as one before and after `fuse`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from txl_export import limits
+from txl_export.errors import UnavailableError
+from txl_export.fuse import ModelComparison, compare_models
+from txl_export.fuse.graphs import Inputs, load_model, open_graph, read_sample
+from txl_export.machine.child import ChildDied, run_in_child
+from txl_export.machine.cores import default_threads
+from txl_export.machine.description import describe_machine, peak_memory_bytes, reset_peak_memory
+from txl_export.progress import StageProgress, no_stages
+from txl_export.tasks.timing import Timing, time_steps
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class GraphCost:
+    model: str
+    timing: Timing
+    loaded_memory_bytes: int | None  # of a process that holds only this model
+    peak_memory_bytes: int | None  # of that process, while it runs the sample
+
+
+@dataclass(frozen=True)
+class GraphBenchReport:
+    """What each of two ONNX models costs, and how far the second's outputs are from the first's."""
+
+    costs: list[GraphCost]
+    comparison: ModelComparison
+    machine: dict[str, Any]
+
+    @property
+    def speedup(self) -> float:
+        return self.costs[0].timing.p50_ms / self.costs[1].timing.p50_ms
+
+    def to_dict(self) -> dict[str, Any]:
+        results = [
+            {k: v for k, v in vars(c).items() if k != "timing"} | asdict(c.timing)
+            for c in self.costs
+        ]
+        return self.comparison.to_dict() | {
+            "speedup": self.speedup,
+            "results": results,
+            "machine": self.machine,
+        }
+
+
+def benchmark_models(
+    original: Location,
+    other: Location,
+    inputs: Location,
+    *,
+    steps: int = 10,
+    threads: int | None = None,
+    tolerance: float | None = None,
+    progress: StageProgress = no_stages,
+) -> GraphBenchReport:
+    """Measures two ONNX models on ONNX Runtime's CPU provider, on the arrays in an .npz file."""
+    threads = limits.check_range("threads", threads or default_threads(), 1, limits.MAX_THREADS)
+    paths = Path(original), Path(other)
+    progress("Comparing the outputs", 0, 1)
+    comparison = compare_models(original, other, inputs, tolerance=tolerance)
+    sample = read_sample(Path(inputs), load_model(paths[0]))
+    progress("Measuring memory", 0, 1)
+    try:
+        memories = [run_in_child(_measure_memory, path, sample, threads) for path in paths]
+    except ChildDied as died:
+        raise UnavailableError(
+            f"the process that measures memory {died}; give a shorter sample"
+        ) from None
+
+    def run(session: Any) -> None:
+        session.run(None, sample)
+
+    loops = [functools.partial(run, open_graph(path, threads)) for path in paths]
+    timings = time_steps(loops, steps, functools.partial(progress, "Timing"))
+    costs = [GraphCost(str(p), t, *m) for p, t, m in zip(paths, timings, memories, strict=True)]
+    return GraphBenchReport(costs, comparison, describe_machine() | {"threads": threads})
+
+
+def _measure_memory(path: Path, sample: Inputs, threads: int) -> tuple[int | None, int | None]:
+    session = open_graph(path, threads)
+    reset_peak_memory()
+    loaded = peak_memory_bytes()
+    session.run(None, sample)
+    return loaded, peak_memory_bytes()

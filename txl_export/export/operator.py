@@ -1,0 +1,182 @@
+"""`txl::RelativeAttention` without rings, as an ONNX function that any runtime can run.
+
+It takes the queries a block at a time, and multiplies each block by only the distances that it
+needs, so its memory grows in proportion to the length. Arithmetic is in fp32, as the kernel's is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from txl_export.bundle.operator import FOLLOWS_LENGTH, NAME, NAMESPACE, UNLIMITED, AttentionSpec
+from txl_export.export.builder import GraphBuilder
+from txl_export.export.symbol import BOOL, FLOAT, INT64, Symbol, Symbols, concat, where
+
+_BLOCK = 256  # queries
+_MASKED = -1e30
+
+
+class NodeBuilder(GraphBuilder):
+    """Adds to a graph that exists already. Constants are nodes, since a function has no weights."""
+
+    def __init__(self, graph: ir.Graph, opset: int, scope: str) -> None:
+        super().__init__(opset)
+        self._graph, self.scope = graph, scope
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        return self.node("Constant", [], {"value": tensor}, "", 1)[0]
+
+    def argument(self, name: str, dtype: ir.DataType) -> Symbol:
+        self._graph.inputs.append(value := ir.Value(name=name, type=ir.TensorType(dtype)))
+        return Symbol(self, value, dtype)
+
+    def result(self, symbol: Symbol) -> None:
+        value = self.op("Identity", symbol.operand)
+        value.type = ir.TensorType(symbol.dtype)
+        self._graph.outputs.append(value)
+
+    def reduce_max(self, x: Symbol) -> Symbol:
+        """Returns the largest along the last axis, which stays."""
+        return x.op("ReduceMax", [-1]) if self._opset >= 18 else x.op("ReduceMax", axes=[-1])
+
+
+def portable_attention(model: ir.Model, spec: AttentionSpec, inputs: Symbols) -> Symbol:
+    """Returns the operator's output, and gives the model its body if it lacks it."""
+    graph, opset = inputs["query"].graph, model.opset_imports[""]
+    attributes = {k: int(v) if isinstance(v, bool) else v for k, v in asdict(spec).items()}
+    operands = [graph.value(inputs[name].operand) for name in spec.inputs]
+    (attended,) = graph.node(NAME, operands, attributes, NAMESPACE, 1)
+    ours = [function for function in model.functions.values() if function.domain == NAMESPACE]
+    function = next((each for each in ours if each.doc_string == repr(spec)), None)
+    if function is None:
+        function = _function(spec, opset, attributes, overload=str(len(ours) or ""))
+        model.functions[function.identifier()] = function
+    model.ir_version = max(model.ir_version, 10 if function.overload else 8)
+    node = attended.producer()
+    assert node is not None
+    node.overload = function.overload
+    return Symbol(graph, attended, inputs["query"].dtype)
+
+
+def _function(
+    spec: AttentionSpec, opset: int, attributes: Mapping[str, Any], overload: str
+) -> ir.Function:
+    """The body has the attributes' values built in."""
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, doc_string=repr(spec))
+    builder = NodeBuilder(graph, opset, "")
+    given = {
+        name: builder.argument(name, ir.DataType.from_numpy(np.dtype(dtype)))
+        for name, dtype in spec.inputs.items()
+    }
+    builder.result(_Body(spec, given, opset).attended().to(given["query"].dtype))
+    names = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in attributes]
+    return ir.Function(NAMESPACE, NAME, overload, graph=graph, attributes=names)
+
+
+class _Body:
+    """Tensors are [batch, heads, tokens, features]. A 1 after each query's features picks up a bias
+    after each key's and each distance's, so the products do the masking."""
+
+    def __init__(self, spec: AttentionSpec, given: Symbols, opset: int) -> None:
+        self.spec, self.given, self.opset, self.graph = spec, given, opset, given["query"].graph
+        self.length, self.n_keys = given["query"].size(1), given["key"].size(1)
+        self.count = (self.length + (_BLOCK - 1)).op("Div", _BLOCK)
+        self.block = (self.length + self.count - 1).op("Div", self.count)
+        self.queries = self._by_head("query").op("Pad", [0] * 7 + [1], 1.0)
+        self.values, keys = self._by_head("value"), self._by_head("key")
+        key_bias = self.graph.literal(0, FLOAT)
+        if spec.key_mask and not spec.sees_itself:
+            key_bias = where(given["key_mask"].to(BOOL), key_bias, _MASKED).unsqueeze(1, 3)
+        shape: list[Symbol | int] = [keys.size(0), spec.heads, self.n_keys, 1]
+        self.keys = concat([keys, key_bias.op("Expand", shape)], axis=3)
+        self.table = concat([given["positions"], given["position_bias"].unsqueeze(2)], 2).to(FLOAT)
+        self.falling = self._by_falling_distance()
+
+    def attended(self) -> Symbol:
+        body = ir.Graph([], [], nodes=[], name="block")
+        builder = NodeBuilder(body, self.opset, "block/")
+        index, going = builder.argument("index", INT64), builder.argument("going", BOOL)
+        for scalar in body.inputs:
+            scalar.shape = ir.Shape([])
+        builder.result(going)
+        builder.result(self._attend_block(index))
+        count = self.graph.value(self.count.op("Squeeze").operand)
+        (blocks,) = self.graph.node(
+            "Loop", [count, self.graph.constant(True)], {"body": body}, "", 1
+        )
+        by_token = Symbol(self.graph, blocks, FLOAT).transpose(1, 0, 3, 2, 4)
+        attended = by_token.op("Reshape", [0, -1, self.spec.heads, self.spec.d_head])
+        attended = attended.slice(1, 0, self.length)
+        if not self.spec.key_mask or self.spec.sees_itself:
+            return attended
+        return where(self._keys_seen().unsqueeze(2, 3) >= 1, attended, 0.0)
+
+    def _by_head(self, name: str) -> Symbol:
+        spec, x = self.spec, self.given[name].to(FLOAT).transpose(0, 2, 1, 3)
+        if name == "query" or spec.key_heads == spec.heads:
+            return x
+        return x.op("Gather", [h * spec.key_heads // spec.heads for h in range(spec.heads)], axis=1)
+
+    def _by_falling_distance(self) -> Symbol:
+        """Returns a row for each distance, from the last block's greatest down."""
+        spec, length = self.spec, self.length
+        first = self.n_keys - length + self.count * self.block - 1
+        distances = first.op("Squeeze").op("Range", (length * -1 - 1).op("Squeeze"), -1)
+        ahead = length - 1 if spec.ahead == FOLLOWS_LENGTH else spec.ahead
+        last = self.table.size(1) - (1 + spec.token_types)
+        rows = self.table.op("Gather", (distances + ahead).op("Max", 0).op("Min", last), axis=1)
+        visible = distances <= spec.window
+        visible = visible if spec.two_way else visible & (distances >= 0)
+        if spec.two_way and spec.window >= UNLIMITED:
+            return rows
+        hidden = rows.graph.literal([0] * spec.d_head + [-np.inf], FLOAT)
+        return where(visible.unsqueeze(1), rows, hidden)
+
+    def _attend_block(self, index: Symbol) -> Symbol:
+        def inner(outer: Symbol) -> Symbol:
+            return Symbol(index.graph, outer.operand, outer.dtype)
+
+        spec, n, length, n_keys = (
+            self.spec,
+            inner(self.block),
+            inner(self.length),
+            inner(self.n_keys),
+        )
+        start, width = n * index, n_keys + n
+        rows = (n.op("Squeeze").arange() + start).op(
+            "Min", length - 1
+        )  # the last block repeats one
+        queries, places = inner(self.queries).op("Gather", rows, axis=2), rows + n_keys - length
+        first = n * self.count - start - n
+        band = inner(self.falling).slice(1, first, first + width)
+        # Read with rows one shorter, each row of this product moves one place: the relative shift.
+        flat = (queries @ band.transpose(0, 2, 1)).op("Reshape", [0, 0, -1])
+        shifted = (
+            flat.slice(2, n - 1, n * width - 1).op("Reshape", [0, 0, n, -1]).slice(3, 0, n_keys)
+        )
+        scores = queries @ inner(self.keys).transpose(0, 1, 3, 2) + shifted
+        if spec.token_types:
+            types = inner(self.given["token_types"])
+            same = types.op("Gather", places, axis=1).unsqueeze(1, 3).equals(types.unsqueeze(1, 2))
+            other = queries @ inner(self.table).slice(1, -1, 2**62).transpose(0, 2, 1)
+            scores = scores + same.op("Not").to(FLOAT) * other
+        if spec.key_mask and spec.sees_itself:
+            own = places.unsqueeze(1).equals(n_keys.op("Squeeze").arange())
+            visible = inner(self.given["key_mask"]).to(BOOL).unsqueeze(1, 2) | own
+            scores = scores + visible.op("Not").to(FLOAT) * _MASKED
+        if spec.score_bias:
+            scores = scores + inner(self.given["score_bias"]).op("Gather", rows, axis=2).to(FLOAT)
+        return scores.op("Softmax", axis=-1) @ self.values
+
+    def _keys_seen(self) -> Symbol:
+        """Returns how many keys each query sees, [batch, length]."""
+        before = self.given["key_mask"].to(BOOL).to(INT64).op("CumSum", 1).op("Pad", [0, 1, 0, 0])
+        places = self.length.op("Squeeze").arange() + self.n_keys - self.length
+        stop = self.n_keys if self.spec.two_way else places + 1
+        start = (places - self.spec.window).op("Max", 0)
+        return before.op("Gather", stop, axis=1) - before.op("Gather", start, axis=1)

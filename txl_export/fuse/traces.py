@@ -1,0 +1,109 @@
+"""Runs a model on its sample and on other sizes, keeping the tensors that identification needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from txl_export.errors import InputError
+from txl_export.fuse.graphs import Array, Inputs, Trace, constant_of, open_graph, reason_of
+
+Axes = frozenset[tuple[str, int]]  # of inputs, by name; they all have one size
+
+_LONG = 512  # keys; beyond this, other sizes are shorter than the sample instead of longer
+
+
+@dataclass(frozen=True)
+class Run:
+    inputs: Inputs
+    outputs: list[Array]
+    trace: Trace
+
+
+def trace_model(
+    model: ir.Model, path: Path, sample: Inputs, wanted: Collection[ir.Value], scores: ir.Value
+) -> list[Run]:
+    """Returns the sample's run, one for each dynamic size changed, and one with all changed."""
+    proto, graph = ir.to_proto(model), model.graph
+    extra = [x for x in wanted if x.producer() and not x.is_graph_output()]
+    proto.graph.output.extend(onnx.helper.make_empty_tensor_value_info(str(x.name)) for x in extra)
+    constants = {x: array for x in wanted if (array := constant_of(x)) is not None}
+    try:
+        session = open_graph(proto.SerializeToString(), weights=path.absolute().parent)
+    except Exception as error:  # its exceptions have no narrower common base
+        raise InputError(
+            f"ONNX Runtime can't load {path} ({reason_of(error)}); export it again"
+        ) from error
+
+    def run(inputs: Inputs) -> Run:
+        found = session.run(None, inputs)
+        trace = constants | {x: inputs[x.name] for x in graph.inputs if x.name in inputs}
+        trace |= zip([*graph.outputs, *extra], found, strict=True)
+        return Run(inputs, found[: len(graph.outputs)], trace)
+
+    try:
+        runs = [run(sample)]
+    except Exception as error:
+        raise InputError(
+            f"{path} fails on the sample ({reason_of(error)}); give inputs that it runs on"
+        ) from error
+    shrink = max(runs[0].trace[scores].shape) / _LONG
+    changes: dict[Axes, int] = {}
+    for axes, size in _dynamic_axes(model, sample):
+        is_new = not any(axes & changed for changed in changes)
+        for other in _other_sizes(size, shrink) if is_new else ():
+            with suppress(Exception):  # an axis may be declared dynamic, and not take every size
+                runs.append(run(resized(sample, {axes: other})))
+                changes[axes] = other
+                break
+    if len(changes) != 1:
+        with suppress(Exception):
+            runs.append(run(resized(sample, changes)))
+    return runs
+
+
+def resized(sample: Inputs, changes: dict[Axes, int]) -> Inputs:
+    """Returns the sample stretched, which keeps its padding in place, and with some noise added."""
+    inputs, random = dict(sample), np.random.default_rng(0)
+    for axes, size in changes.items():
+        (before,) = {sample[name].shape[axis] for name, axis in axes}
+        for name, axis in axes:
+            inputs[name] = inputs[name].take(np.arange(size) * before // size, axis)
+        for name, array in inputs.items():
+            is_lengths = array.dtype.kind == "i" and array.size == max(array.shape, default=1)
+            if is_lengths and array.max(initial=0) == before and name not in dict(axes):
+                inputs[name] = np.asarray(-(-array * size // before), array.dtype)
+    for name, array in inputs.items():
+        if array.dtype.kind == "f" and len(np.unique(array)) > 2:  # so it isn't a mask
+            inputs[name] = (array * random.normal(1, 0.1, array.shape)).astype(array.dtype)
+    return inputs
+
+
+def _dynamic_axes(model: ir.Model, sample: Inputs) -> Iterator[tuple[Axes, int]]:
+    """Yields those that share a size, since some exporters name each apart, and then by name."""
+    by_name, by_size = defaultdict(set), defaultdict(set)
+    shapes = {value.name: value.shape for value in model.graph.inputs}
+    for name, array in sample.items():
+        for axis, size in enumerate(array.shape):
+            declared = shape[axis] if (shape := shapes[name]) else ir.SymbolicDim(None)
+            if isinstance(declared, ir.SymbolicDim) and size:
+                by_name[declared.value or axis, size].add((name, axis))
+                by_size[axis == 0, size].add((name, axis))
+    for (_, size), axes in (*by_size.items(), *by_name.items()):
+        yield frozenset(axes), size
+
+
+def _other_sizes(size: int, shrink: float) -> list[int]:
+    """A small size is likely a batch. Its neighbour shares no factor with it, which shows the heads."""
+    if size <= 8:
+        return [size + 1, 2 * size]
+    if shrink > 1 and size > _LONG:
+        return [int(size / shrink / 2), size // 2]
+    return [2 * size + 3, 2 * size, size + 1]
