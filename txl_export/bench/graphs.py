@@ -71,7 +71,7 @@ def benchmark_models(
     sample = read_sample(Path(inputs), load_model(paths[0]))
     progress("Measuring memory", 0, 1)
     try:
-        memories = [run_in_child(_measure_memory, path, sample, threads) for path in paths]
+        memories = [run_in_child(measure_memory, path, sample, threads) for path in paths]
     except ChildDied as died:
         raise UnavailableError(
             f"the process that measures memory {died}; give a shorter sample"
@@ -86,7 +86,8 @@ def benchmark_models(
     return GraphBenchReport(costs, comparison, describe_machine() | {"threads": threads})
 
 
-def _measure_memory(path: Path, sample: Inputs, threads: int) -> tuple[int | None, int | None]:
+def measure_memory(path: Path, sample: Inputs, threads: int) -> tuple[int | None, int | None]:
+    """Returns the bytes that this process holds with the model loaded, and then at its peak."""
     session = open_graph(path, threads)
     reset_peak_memory()
     loaded = peak_memory_bytes()
