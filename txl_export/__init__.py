@@ -6,7 +6,7 @@ fuse                       fuse_model
 parity                     check_parity, plot_parity; compare_models
 bench                      run_benchmark, plot_bench; benchmark_models
 score, suggest, generate   load; then Model.score, Model.score_documents, and a Stream's methods
-run                        Predictor, Agent
+run                        run_files, with a Predictor; Agent
 serve                      serve, with ServerLimits
 build, plugin              build_engine, with a BuildProfile; compile_plugin_library
 package                    package_repository
@@ -34,11 +34,11 @@ _MODULES = {
     "fuse": "FuseReport ModelComparison compare_models fuse_model",
     "model": "ModelConfig",
     "model.reference": "TransformerXL",
-    "parity": "ParityReport check_parity plot_parity",
+    "parity": "ParityReport Table check_parity plot_parity",
     "serving.http": "ServerLimits serve",
     "serving.repository": "package_repository",
     "streams": "Completion Controls Model Ranking Sampler Score Stream Suggestion Token load score_files",
-    "tasks": "Agent Decision Predictor Result",
+    "tasks": "Agent Decision Predictor Result RunSummary TableComparison compare_on_table run_files",
     "tensorrt.plugin": "compile_plugin_library",
     "tensorrt.profiles": "BuildProfile",
     "text": "TextFile",

@@ -22,6 +22,7 @@ from .fuse import fuse_model as fuse_model
 from .model import ModelConfig as ModelConfig
 from .model.reference import TransformerXL as TransformerXL
 from .parity import ParityReport as ParityReport
+from .parity import Table as Table
 from .parity import check_parity as check_parity
 from .parity import plot_parity as plot_parity
 from .serving.http import ServerLimits as ServerLimits
@@ -42,6 +43,10 @@ from .tasks import Agent as Agent
 from .tasks import Decision as Decision
 from .tasks import Predictor as Predictor
 from .tasks import Result as Result
+from .tasks import RunSummary as RunSummary
+from .tasks import TableComparison as TableComparison
+from .tasks import compare_on_table as compare_on_table
+from .tasks import run_files as run_files
 from .tensorrt.plugin import compile_plugin_library as compile_plugin_library
 from .tensorrt.profiles import BuildProfile as BuildProfile
 from .text import TextFile as TextFile

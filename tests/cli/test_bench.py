@@ -211,8 +211,8 @@ def test_bad_requests_are_refused_before_any_timing(bundle, text, flags, words, 
 
 
 def test_unknown_words_and_a_text_cut_short_get_notes(bundle, monkeypatch):
-    monkeypatch.setattr("txl_export.parity.scenario.MAX_TOKENS", 3)
-    Path("raw.txt").write_text("the cat, the cat.\n")
+    monkeypatch.setattr("txl_export.parity.scenario.MAX_TOKENS", 40)
+    Path("raw.txt").write_text("the cat, " + "the cat.\n" * 20)
     notes = run("bench", bundle, *ONE_ROW, "--text", "raw.txt").stderr
-    assert "2 words are not in the vocabulary" in notes
-    assert "Only the first 3 tokens" in notes
+    assert "1 word is not in the vocabulary" in notes
+    assert "Only the first 40 tokens" in notes

@@ -9,6 +9,7 @@ from typing import Any
 
 from txl_export.bench.row import SAME_PERPLEXITY, SETTINGS, BenchRow, describe, describe_devices
 from txl_export.errors import CheckError, InputError, TxlError
+from txl_export.tasks.files import as_cell
 
 _FINEST_FIRST = (None, "fp32", "fp16", "bf16", "int8", "int4")
 
@@ -148,7 +149,7 @@ class BenchReport:
         records = [{"bundle": self.bundle, "task": self.task, **row} for row in self.records()]
         text = io.StringIO()
         csv.writer(text).writerows(
-            [list(records[0]), *(map(_inert, record.values()) for record in records)]
+            [list(records[0]), *(map(as_cell, record.values()) for record in records)]
         )
         return text.getvalue()
 
@@ -209,15 +210,6 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|#&~$]", r"\\\g<0>", " ".join(text.split()))
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless a quote comes first."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@"))
-        else value
-    )
-
-
 _Column = tuple[str, str, Any]
 _HEADERS = {
     "precision": "type",
@@ -236,6 +228,13 @@ _TABLES: dict[str, list[_Column]] = {
         ("parity", "parity", str),
         ("change", "vs. baseline", "{:+.0%}".format),
         ("best", "budget", lambda best: "best" * best),
+    ],
+    "On the table, beside fp32": [
+        ("agreement", "same result", "{:.2%}".format),
+        ("changed", "rows changed", "{:,}".format),
+        ("accuracy", "accuracy", "{:.2%}".format),
+        ("reference_accuracy", "fp32's accuracy", "{:.2%}".format),
+        ("least_cosine", "least cosine", "{:.4f}".format),
     ],
     "Start-up and size": [
         ("ready_ms", "loaded, ms", three_figures),

@@ -12,6 +12,7 @@ from txl_export.bench.cold_start import ColdStart
 from txl_export.errors import InputError
 from txl_export.parity import ParityReport
 from txl_export.storage.jsonfile import read_json
+from txl_export.tasks import TableComparison
 from txl_export.tasks.timing import Timing
 
 # What tells one row from another, and how a sentence names each.
@@ -27,6 +28,7 @@ SETTINGS = {
 
 # Two runs of one program differ by this much even when each is steady in itself.
 _NOISE_BETWEEN_RUNS = 0.1
+_TABLE_FIGURES = ("agreement", "changed", "accuracy", "reference_accuracy", "least_cosine")
 SAME_PERPLEXITY = 1.001  # a ratio that rounding can explain
 
 
@@ -56,6 +58,7 @@ class BenchRow:
     memory_precision: str | None = None
     on_gpu: bool = False
     perplexity: float | None = None
+    table: TableComparison | None = None
     earlier: Earlier | None = None
 
     @property
@@ -115,6 +118,7 @@ class BenchRow:
                 name: getattr(self, name)
                 for name in ("threads", "memory_precision", "on_gpu", "perplexity")
             },
+            **{name: getattr(self.table, name, None) for name in _TABLE_FIGURES},
             "baseline_p50_ms": self.earlier and self.earlier.p50_ms,
             "baseline_perplexity": self.earlier and self.earlier.perplexity,
             "change": self.change,

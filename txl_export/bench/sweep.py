@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import math
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError
 from txl_export.machine.description import describe_machine
 from txl_export.optional import installed
-from txl_export.parity import ParityReport, check_parity
+from txl_export.parity import ParityReport, Table, check_parity
 from txl_export.progress import StageProgress, no_stages
 from txl_export.streams import Model
 from txl_export.streams.registry import open_backend
@@ -52,6 +53,7 @@ def run_benchmark(
     engine: Location | None = None,
     checkpoint: Location | None = None,
     text: str | bytes | ArrayLike | None = None,
+    table: Table | Location | None = None,
     baseline: Location | None = None,
     budget_ms: float | None = None,
     progress: StageProgress = no_stages,
@@ -59,15 +61,26 @@ def run_benchmark(
     """Times a bundle. The default is one stream, in full segments and in single tokens, on each CPU backend.
 
     Other precisions and memory lengths than the bundle's are exported for the run. `text`, or its
-    ids, adds each row's perplexity. `baseline` is an earlier report's JSON file. What can't be
+    ids, adds each row's perplexity, and a `table` of documents its agreement with fp32 and its
+    accuracy. `baseline` is an earlier report's JSON file. What can't be
     timed is listed in the report's `untimed`, and raises its error only if nothing could be.
     """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     counts = threads if isinstance(threads, Sequence) else [] if threads is None else [threads]
     plan = Plan(
-        bundle, backends, precisions, memory_precisions, mem_lens, counts, batches, segment_lens,
-        task, steps, engine, checkpoint,
-    )  # fmt: skip
+        bundle,
+        backends,
+        precisions,
+        memory_precisions,
+        mem_lens,
+        counts,
+        batches,
+        segment_lens,
+        task,
+        steps,
+        engine,
+        checkpoint,
+    )
     if budget_ms is not None and not 0 < budget_ms < math.inf:
         raise InputError(f"the budget is {budget_ms}; give a positive number of milliseconds")
     ids = None if text is None else _ids_of(bundle, text)
@@ -77,7 +90,8 @@ def run_benchmark(
         None if baseline is None else Baseline.read(Path(baseline), task, text_tokens, text_id)
     )
 
-    sweep = _Sweep(plan, ids, eager and installed("torch"), cold_start, progress)
+    documents = Table(table) if isinstance(table, str | os.PathLike) else table
+    sweep = _Sweep(plan, ids, documents, eager and installed("torch"), cold_start, progress)
     sweep.run()
     if not sweep.rows:
         raise sweep.untimed[0].error
@@ -95,9 +109,17 @@ def run_benchmark(
     }
     notes = [*dict.fromkeys(sweep.notes), *(note for note, applies in remarks.items() if applies)]
     return BenchReport(
-        str(bundle.folder), task, rows, machine, notes, sweep.untimed,
-        text_tokens, None if baseline is None else str(baseline), budget_ms, text_id,
-    )  # fmt: skip
+        str(bundle.folder),
+        task,
+        rows,
+        machine,
+        notes,
+        sweep.untimed,
+        text_tokens,
+        None if baseline is None else str(baseline),
+        budget_ms,
+        text_id,
+    )
 
 
 def _ids_of(bundle: Bundle, text: str | bytes | ArrayLike) -> Ints:
@@ -118,6 +140,7 @@ def _ids_of(bundle: Bundle, text: str | bytes | ArrayLike) -> Ints:
 class _Sweep:
     plan: Plan
     ids: Ints | None
+    table: Table | None
     eager: bool
     cold_start: bool
     progress: StageProgress
@@ -150,16 +173,19 @@ class _Sweep:
     def _run_backend(
         self, bundle: Bundle, name: str, options: dict[str, Any], settings: dict[str, Any]
     ) -> None:
-        perplexity = None  # threads don't change it, so it is measured once
+        quality: dict[str, Any] = {}  # threads don't change it, so it is measured once
         for threads in self.plan.threads:
             with self._trying(settings | {"threads": threads}):
                 backend = open_backend(bundle, name, threads=threads, **options)
                 parity = self._check(bundle, backend)
-                if self.ids is not None and perplexity is None and parity.passed:
+                if self.ids is not None and not quality and parity.passed:
                     self.progress(f"Scoring the text on {name}", 0, 1)
-                    perplexity = Model(bundle, backend).score(self.ids).perplexity
+                    quality["perplexity"] = Model(bundle, backend).score(self.ids).perplexity
+                if self.table and not quality and parity.passed:
+                    self.progress(f"Running the table on {name}", 0, 1)
+                    quality["table"] = self.table.compare(bundle, backend, self.plan.checkpoint)
                 loading = {"bundle": bundle.folder, "backend": name, "threads": threads, **options}
-                self._time_shapes(bundle, backend, loading, parity, perplexity)
+                self._time_shapes(bundle, backend, loading, parity, quality)
 
     def _check(self, bundle: Bundle, backend: Backend) -> ParityReport:
         """Against the recording, which is quick, unless this backend's memory has another form."""
@@ -169,9 +195,13 @@ class _Sweep:
         return check_parity(bundle, backend, self.plan.checkpoint, reference="eager")
 
     def _time_shapes(
-        self, bundle: Bundle, backend: Backend, loading: dict[str, Any],
-        parity: ParityReport, perplexity: float | None,
-    ) -> None:  # fmt: skip
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        loading: dict[str, Any],
+        parity: ParityReport,
+        quality: dict[str, Any],
+    ) -> None:
         plan, contenders = self.plan, [backend]
         if self.eager:
             contenders.append(
@@ -179,20 +209,34 @@ class _Sweep:
             )
         for batch, segment_len in itertools.product(plan.batches, plan.segment_lens):
             settings = {
-                "backend": loading["backend"], "precision": backend.contract.precision,
-                "memory_precision": backend.memory_precision, "mem_len": bundle.contract.config.mem_len,
-                "threads": loading["threads"], "batch": batch, "segment_len": segment_len,
-            }  # fmt: skip
+                "backend": loading["backend"],
+                "precision": backend.contract.precision,
+                "memory_precision": backend.memory_precision,
+                "mem_len": bundle.contract.config.mem_len,
+                "threads": loading["threads"],
+                "batch": batch,
+                "segment_len": segment_len,
+            }
             with self._trying(settings):
                 timing, *others = time_backends(
-                    contenders, batch=batch, segment_len=segment_len, steps=plan.steps, task=plan.task,
+                    contenders,
+                    batch=batch,
+                    segment_len=segment_len,
+                    steps=plan.steps,
+                    task=plan.task,
                     progress=functools.partial(self.progress, f"Timing {describe(settings)}"),
-                )  # fmt: skip
+                )
                 row = BenchRow(
-                    **settings, device=backend.device, on_gpu=backend.on_gpu, timing=timing,
-                    eager=others[0] if others else None, parity=parity, perplexity=perplexity,
-                    state_bytes=backend.pool.state_bytes, cold_start=None,
-                )  # fmt: skip
+                    **settings,
+                    device=backend.device,
+                    on_gpu=backend.on_gpu,
+                    timing=timing,
+                    eager=others[0] if others else None,
+                    parity=parity,
+                    **quality,
+                    state_bytes=backend.pool.state_bytes,
+                    cold_start=None,
+                )
                 self.rows.append(row)  # now, so that a failed cold start doesn't cost the timing
                 if self.cold_start:
                     started = measure_cold_start(loading, batch, segment_len)
@@ -216,10 +260,17 @@ def _variant_of(
 
     with tempfile.TemporaryDirectory(prefix="txl-bench-") as folder:
         yield export_bundle(
-            source, folder, mem_len=mem_len, precision=precision, max_segment_len=contract.max_segment_len,
-            memory=contract.memory, input_kind=contract.input, output_kind=contract.output, progress=progress,
+            source,
+            folder,
+            mem_len=mem_len,
+            precision=precision,
+            max_segment_len=contract.max_segment_len,
+            memory=contract.memory,
+            input_kind=contract.input,
+            output_kind=contract.output,
+            progress=progress,
             tolerance=bundle.manifest.tolerance if precision == contract.precision else None,
-        ).bundle  # fmt: skip
+        ).bundle
 
 
 def eager_rival(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
-from txl_export.cli.fuse import compare_two_models, two_models_option
+from txl_export.cli.measuring import compare_two_models, measuring_options, take_table
 from txl_export.cli.output import json_option, note, print_json, print_table, printable, stages
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.command()
 @options.bundle_argument
 @click.argument("other", required=False, metavar="[OTHER.onnx]")
-@two_models_option
+@measuring_options
 @click.option(
     "--backend",
     "backends",
@@ -87,7 +87,12 @@ if TYPE_CHECKING:
 )
 @options.engine_option
 @options.source_option
-@click.option("--text", metavar="FILE", help="Add each row's perplexity on all of this text.")
+@click.option(
+    "--text",
+    metavar="FILE",
+    help="Add each row's perplexity on all of this text. For a classifier, give a table, "
+    "to add its agreement with fp32 and its accuracy.",
+)
 @click.option("--ids", type=options.PATH, help="As --text, from the ids in this .npy file.")
 @options.raw_option
 @click.option(
@@ -142,9 +147,10 @@ def bench(
         check_picture(plot)
     outputs = {"--csv": csv, "--markdown": markdown, "--plot": plot}
     check_destinations(outputs, opened, [text, ids, settings["baseline"]])
-    tokens = read_tokens(opened, text, ids, raw)
+    table = take_table(opened, text, settings)
+    tokens = None if table else read_tokens(opened, text, ids, raw)
     with stages() as progress:
-        report = run_benchmark(opened, text=tokens, progress=progress, **settings)
+        report = run_benchmark(opened, text=tokens, table=table, progress=progress, **settings)
     try:
         if as_json:
             print_json(report.to_dict())

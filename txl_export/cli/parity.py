@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from txl_export.cli import options
-from txl_export.cli.fuse import compare_two_models, two_models_option
+from txl_export.cli.measuring import compare_two_models, measuring_options, take_table
 from txl_export.cli.output import json_option, note, print_fields, print_json, print_table, progress
 
 if TYPE_CHECKING:
     from txl_export.parity import ParityReport
     from txl_export.parity.report import Agreement, Errors
+    from txl_export.tasks import TableComparison
 
 
 @click.command()
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 @click.option(
     "--save-failure", type=options.PATH, help="Save a failing step to this folder, for Polygraphy."
 )
-@two_models_option
+@measuring_options
 @options.against_option
 @options.raw_option
 @options.backend_options
@@ -66,6 +67,7 @@ def parity(
 
     With no --backend, it checks every form of the bundle that this machine's CPU can run. One
     stream takes the longest segments; the other is ragged, with lengths that include 0 and 1.
+    For a classifier, TEXT_FILE is a table, and it reports how many of its labels change.
     Given two .onnx files and --inputs, it compares those instead.
 
     \b
@@ -92,9 +94,10 @@ def parity(
     if plot:
         check_picture(plot)
     check_destinations({"--plot": plot}, opened, [text, ids, checking["against"]])
-    tokens = read_tokens(opened, text, ids, raw)
+    table = take_table(opened, text, checking)
+    tokens = None if table else read_tokens(opened, text, ids, raw)
     with progress("Comparing") as update:
-        report = check_parity(opened, ids=tokens, progress=update, **checking)
+        report = check_parity(opened, ids=tokens, table=table, progress=update, **checking)
     document = report.to_dict()
     if as_json:
         print_json(document)
@@ -130,6 +133,7 @@ def show_parity(report: ParityReport) -> None:
             "tolerance": f"{report.tolerance:g}, on relative errors",
             "perplexity": _perplexity(report),
             "likely text": likely,
+            **_table_fields(report.table),
             "weights": "random" if report.random_weights else None,
             **own_code_fields(report.against, report.assumed),
         },
@@ -148,6 +152,20 @@ def own_code_fields(agreements: Sequence[Agreement], assumed: str | None) -> dic
         "assumed": assumed,
         "not checked": assumed and UNCHECKED,
     }
+
+
+def _table_fields(table: TableComparison | None) -> dict[str, str]:
+    if table is None:
+        return {}
+    fields = {
+        "table": f"{table.rows - table.failed:,} of {table.rows:,} rows ran; "
+        f"the least cosine with fp32's outputs is {table.least_cosine:.4f}"
+    }
+    if table.agreement is not None:
+        fields["agreement"] = f"{table.agreement:.2%} with fp32; {table.changed:,} rows changed"
+    if table.labelled:
+        fields["accuracy"] = f"{table.accuracy:.2%}, and {table.reference_accuracy:.2%} in fp32"
+    return fields
 
 
 def _perplexity(report: ParityReport) -> str | None:

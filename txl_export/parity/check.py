@@ -29,13 +29,42 @@ from txl_export.parity.report import (
 )
 from txl_export.parity.scenario import Scenario
 from txl_export.progress import Progress, no_progress
+from txl_export.streams import Model, load
 from txl_export.streams.registry import open_backend
+from txl_export.tasks import TableComparison, compare_on_table
 
 if TYPE_CHECKING:
     from txl_export.checkpoints import Checkpoint
 
 Reference = Literal["auto", "eager", "recorded"]
 Location = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A file of documents, for a model that gives labels. The columns default as in `run`."""
+
+    path: Location
+    column: str | None = None
+    label: str | None = None  # the column of true labels
+
+    def compare(
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        checkpoint: Location | None,
+        progress: Progress = no_progress,
+    ) -> TableComparison:
+        """Returns how the backend's results differ from those of the fp32 reference."""
+        reference = load(bundle, "eager", checkpoint=checkpoint)
+        return compare_on_table(
+            Model(bundle, backend),
+            reference,
+            self.path,
+            field=self.column,
+            label=self.label,
+            progress=progress,
+        )
 
 
 def check_parity(
@@ -50,6 +79,7 @@ def check_parity(
     seed: int | None = None,
     tolerance: float | None = None,
     against: Location | None = None,
+    table: Table | Location | None = None,
     threads: int | None = None,
     engine: Location | None = None,
     memory_precision: str | None = None,
@@ -60,7 +90,8 @@ def check_parity(
     With no backend, it checks every form of the bundle that this machine's CPU can run. It then
     returns the first report that failed, or else the default backend's, with the rest in `others`.
     A recording has one fixed input, so choosing anything about the input needs PyTorch. `against`
-    is an .npz file of what the user's own code gave.
+    is an .npz file of what the user's own code gave. A `table` of documents adds how often the first
+    backend's labels agree with fp32's, and are right.
     """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     if not isinstance(backend, Backend):
@@ -83,15 +114,25 @@ def check_parity(
     loaded, detail = _find_reference(bundle, checkpoint, reference, needs_eager)
     text_tokens = None if ids is None else len(given["ids"]) - 1
     check = _Check(bundle, loaded, detail, scenario, text_tokens, own, tolerance, progress)
-    if isinstance(backend, Backend):
-        return check.run(backend)
-    is_chosen = backend or engine or memory_precision
     location = checkpoint if isinstance(checkpoint, str | os.PathLike) else None
+
+    def run(opened: Backend, is_first: bool = True) -> ParityReport:
+        report = check.run(opened)
+        if table is None or not is_first:
+            return report
+        rows = table if isinstance(table, Table) else Table(table)
+        return dataclasses.replace(report, table=rows.compare(bundle, opened, location, progress))
+
+    if isinstance(backend, Backend):
+        return run(backend)
+    is_chosen = backend or engine or memory_precision
     options: dict[str, Any] = {"threads": threads, "engine": engine, "checkpoint": location}
     names: list[str | None] = [backend] if is_chosen else [*cpu_backends(bundle)]
     reports = [
-        check.run(open_backend(bundle, each, memory_precision=memory_precision, **options))
-        for each in names or [None]  # where none can run, opening the default says why
+        run(open_backend(bundle, each, memory_precision=memory_precision, **options), i == 0)
+        for i, each in enumerate(
+            names or [None]
+        )  # where none can run, opening the default says why
     ]
     first, *others = sorted(reports, key=lambda report: report.passed)
     ran = {file for report in reports for file in report.files}

@@ -9,7 +9,6 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,12 +84,6 @@ class Recording:
     nll: Floats  # [segments, rows, length]
     memory: Floats  # [segments, rows, layers, states, features]
     likely: LikelyText | None = None  # for coarse precisions
-
-    @staticmethod
-    def make(*arguments: Any) -> Recording:
-        import importlib
-
-        return importlib.import_module("txl_export.parity.live").record(*arguments)
 
     def save(self, path: Path) -> None:
         arrays = dict(vars(self))

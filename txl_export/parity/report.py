@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Ints
+from txl_export.tasks import TableComparison
 
 # On relative errors. fp32's is far above rounding, and far below a wrong convention. The next three
 # are 32 roundings, to allow for errors that add up over a few hundred operations: of 2^-11, 2^-8,
@@ -141,6 +142,7 @@ class ParityReport:
     against: list[Agreement] = field(default_factory=list)
     assumed: str | None = None  # the settings that nothing checked, if there is no `against`
     notes: list[str] = field(default_factory=list)
+    table: TableComparison | None = None
     others: list["ParityReport"] = field(default_factory=list)  # the bundle's other forms
 
     @property
@@ -201,6 +203,7 @@ class ParityReport:
         return {name: getattr(self, name) for name in (*derived, *vars(self))} | {
             "failure": failure,
             "divergence": self.divergence and asdict(self.divergence),
+            "table": self.table and asdict(self.table),
             "against": [agreement.to_dict() for agreement in self.against],
             "segments": [asdict(segment) for segment in self.segments],
             "others": [other.to_dict() for other in self.others],
