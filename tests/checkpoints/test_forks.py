@@ -266,6 +266,9 @@ def test_a_head_in_the_wrapper_of_a_known_family(tmp_path):
     loaded = load_checkpoint(tmp_path / "a.pt", name_map=names, overrides=LENGTHS)
     assert_close(loaded.model()(IDS)[0], original.model()(IDS)[0] @ head.T)
     assert "critic" not in loaded.notes[-1]
+    labelled = names | {"pooling": "last", "labels": ["good"], "multi_label": True}
+    task = load_checkpoint(tmp_path / "a.pt", name_map=labelled, overrides=LENGTHS).task
+    assert (task["kind"], task["pooling"], task["labels"]) == ("classify_many", "last", ["good"])
 
 
 def test_any_other_weight_by_the_reference_name(tmp_path):

@@ -195,6 +195,12 @@ def test_a_table_in_any_form_named_or_piped(name, encoding):
         np.testing.assert_allclose([row["outputs"] for row in found], wanted, atol=1e-5)
 
 
+@pytest.mark.parametrize("text", ["Text, context, and more.\nWell, well, well.", "Question\nWho?"])
+def test_prose_is_not_taken_for_a_table(text):
+    (found,) = records(classifier().model.bundle.folder, "--outputs", stdin=text)
+    np.testing.assert_allclose(found["outputs"], classifier()(text).outputs, atol=1e-5)
+
+
 def test_the_same_rows_are_written_with_every_score():
     rows = f"label,text,score\nbad,{QUOTED},-3.5\n@x,=Who sat?,+1\nbad,,\nbad,a,b,c\n"
     Path("in.csv").write_text(rows, "utf-8")

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,8 @@ def merged(adapter: Contents, options: LoadOptions) -> Contents:
     config = read_checked_json(adapter.folder / "adapter_config.json")
     # These ways to start an adapter also change the base's weights, and the change isn't saved.
     changes_base = re.match("pissa|olora|corda|loftq|lora_ga", str(config.get("init_lora_weights")))
-    causes = ["peft_type"] * (config.get("peft_type") != "LORA") + ["init_lora_weights"] * bool(
-        changes_base
-    )
-    for key in (*causes, *filter(config.get, _UNSUPPORTED)):
+    causes = {"peft_type": config.get("peft_type") != "LORA", "init_lora_weights": changes_base}
+    if key := next(chain(filter(causes.get, causes), filter(config.get, _UNSUPPORTED)), None):
         raise InputError(f"an adapter with {key} {config.get(key)!r:.60} is not supported; {MERGE}")
     base = open_contents(_base_weights(adapter.folder, config, options))
     saved = {
@@ -52,17 +51,13 @@ def merged(adapter: Contents, options: LoadOptions) -> Contents:
         else:
             tensors[name] = tensor
     for layer, parts in layers.items():
-        is_table = f"{layer}.lora_embedding_A" in saved
-        tensors[f"{layer}.weight"] = _merged(
-            layer, tensors.get(f"{layer}.weight"), parts, config, is_table
-        )
-    head = _HEADS.get(str(config.get("task_type")), "")
-    lacks_summary = (
-        "logits_proj.weight" in tensors and "sequence_summary.summary.weight" not in tensors
-    )
-    if not any(re.match(head, name) for name in tensors) or (
-        lacks_summary and base.config.get("summary_use_proj", True)
-    ):
+        weight, is_table = tensors.get(f"{layer}.weight"), f"{layer}.lora_embedding_A" in saved
+        tensors[f"{layer}.weight"] = _merged(layer, weight, parts, config, is_table)
+    # peft saves heads by other models' names, so XLNet's is easily left out.
+    needed = [_HEADS.get(str(config.get("task_type")), "")]
+    if "logits_proj.weight" in tensors and base.config.get("summary_use_proj", True):
+        needed.append("sequence_summary")
+    if not all(any(re.match(head, name) for name in tensors) for head in needed):
         raise InputError(
             f"neither {adapter.path} nor its base holds all of the head that it was trained with; "
             "train it with modules_to_save=['sequence_summary', 'logits_proj'], or the head's own name"
@@ -81,9 +76,8 @@ def _base_weights(folder: Path, config: dict[str, Any], options: LoadOptions) ->
         found = next(filter(Path.exists, inside + places[: 1 if given else 3] * bool(name)), None)
         if found is None and locate.is_hub_id(name):
             found = locate.fetch(name, None if given else config.get("revision"), options.notes)
-        if (
-            weights := found and locate.locate_weights(found)
-        ) and weights.name not in locate.ADAPTER_WEIGHTS:
+        weights = found and locate.locate_weights(found)
+        if weights and weights.name not in locate.ADAPTER_WEIGHTS:
             return weights
     except InputError as error:
         cause = str(error).partition(";")[0]
@@ -108,11 +102,8 @@ def _merged(
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
         magnitude = parts.get("magnitude_vector")
         shape = (inputs, outputs) if is_table else (outputs, inputs)
-        if (
-            weight is None
-            or (weight.shape, inner) != (shape, rank)
-            or (magnitude and magnitude.shape != (outputs,))
-        ):
+        fits = weight and (weight.shape, inner) == (shape, rank)
+        if weight is None or not fits or (magnitude and magnitude.shape != (outputs,)):
             raise ValueError(layer)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
         raise InputError(

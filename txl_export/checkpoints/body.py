@@ -26,7 +26,9 @@ def name_in(parts: PartNames, part: str, layer: int) -> str:
     return name.replace("*", str(layer)) if isinstance(name, str) else name[: layer + 1][-1]
 
 
-class Body:
+class BodyReader:
+    """Claims the layers' tensors by the family's names, or by the map's where it has any."""
+
     def __init__(self, claims: Claims, parts: PartNames) -> None:
         self._claims, mapped = claims, claims.name_map.parts
         self._parts = {**parts, **mapped}

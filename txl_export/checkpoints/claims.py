@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from txl_export import limits
-from txl_export.checkpoints.checkpoint import check_finite
+from txl_export.checkpoints.checkpoint import Checkpoint, LengthsOrigin, check_finite
 from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.name_map import NameMap
 from txl_export.checkpoints.settings import LoadOptions
@@ -30,13 +31,11 @@ _BIASES = (".bias", "/bias", "/beta", ".beta")
 class Claims:
     """Matrices are [outputs, inputs] here. A kernel, or what the map lists, is stored transposed."""
 
-    def __init__(self, contents: Contents, options: LoadOptions, name_map: NameMap) -> None:
-        self.contents, self.path, self.options, self.name_map = (
-            contents,
-            contents.path,
-            options,
-            name_map,
-        )
+    def __init__(
+        self, contents: Contents, options: LoadOptions, name_map: NameMap, family: str = ""
+    ) -> None:
+        self.contents, self.options, self.name_map = contents, options, name_map
+        self.path, self.family = contents.path, family
         self.tensors = {
             k: v for k, v in contents.tensors.items() if not self.is_in(k, name_map.ignore)
         }
@@ -115,6 +114,11 @@ class Claims:
             else:
                 weights[name] = read()
         return weights
+
+    def checkpoint(
+        self, model: tuple[ModelConfig, dict[str, Tensor]], lengths: LengthsOrigin, **facts: Any
+    ) -> Checkpoint:
+        return Checkpoint(*model, self.family, str(self.path), lengths, **facts)
 
     def _claim_rest(self, plan: Plan, config: ModelConfig) -> Plan:
         """What the settings call for beyond the family's own tensors."""

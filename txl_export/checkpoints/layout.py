@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from txl_export import limits
-from txl_export.checkpoints.body import Body, PartNames
+from txl_export.checkpoints.body import BodyReader, PartNames
 from txl_export.checkpoints.claims import Claims, Plan, Reader, joined
 from txl_export.checkpoints.name_map import DenseStep
 from txl_export.checkpoints.settings import Settings, build_config, refuse_other_schemes
@@ -53,7 +53,7 @@ def read_model(
     claims: Claims, layout: Layout, settings: Settings
 ) -> tuple[ModelConfig, dict[str, Tensor]]:
     """The tensors fill in what `settings` doesn't say, and must agree with what it does."""
-    layout, body = _mapped(claims, layout), Body(claims, layout.parts)
+    layout, body = _mapped(claims, layout), BodyReader(claims, layout.parts)
     refuse_other_schemes(_scheme(claims, layout) | settings)
     sizes = body.sizes(settings)
     if claims.name_map.inputs is None:

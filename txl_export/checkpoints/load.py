@@ -116,28 +116,22 @@ def _open(
     # Links are left alone: in the hub's cache, they lead away from a file's neighbours.
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (never raises)
     names = ["demo", *preset_names()]
-    if not (name in names and _holds_only_output(path)) and (
-        weights := locate.locate_weights(path)
-    ):
+    is_output = name in names and _holds_only_output(path)
+    if weights := None if is_output else locate.locate_weights(path):
         name = str(path)
     elif name in preset_names():
         return name, None
-    elif name == "demo":
-        weights = locate.locate_weights(resources.DEMO_CHECKPOINT)
-    elif locate.is_hub_id(name):
-        weights = locate.locate_weights(
-            locate.fetch(name, options.overrides.get("revision"), options.notes)
-        )
+    elif name == "demo" or locate.is_hub_id(name):
+        revision, demo = options.overrides.get("revision"), resources.DEMO_CHECKPOINT
+        folder = demo if name == "demo" else locate.fetch(name, revision, options.notes)
+        weights = locate.locate_weights(folder)
     if weights is None:
         close = get_close_matches(name, names, n=1, cutoff=0.7)
-        others = f"give a path, a hub id, or one of {', '.join(names)}"
-        raise InputError(
-            f"{name} doesn't exist; {f'did you mean {close[0]}?' if close else others}"
-        )
-    contents = open_contents(weights)
-    return name, adapters.merged(
-        contents, options
-    ) if weights.name in locate.ADAPTER_WEIGHTS else contents
+        remedy = f"give a path, a hub id, or one of {', '.join(names)}"
+        remedy = f"did you mean {close[0]}?" if close else remedy
+        raise InputError(f"{name} doesn't exist; {remedy}")
+    contents, is_adapter = open_contents(weights), weights.name in locate.ADAPTER_WEIGHTS
+    return name, adapters.merged(contents, options) if is_adapter else contents
 
 
 def _holds_only_output(path: Path) -> bool:

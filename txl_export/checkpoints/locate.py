@@ -28,6 +28,7 @@ _TENSORFLOW_PART = re.compile(r"(.+)\.(?:meta|data-\d+-of-\d+)")
 _TENSORFLOW_LATEST = re.compile(r"""^\s*model_checkpoint_path\s*:\s*(["'])(.*)\1""", re.MULTILINE)
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(\.\w+)")
 _POLICY, _RLLIB_RECORD = "policy_state.pkl", "rllib_checkpoint.json"
+_SIGNPOSTS = ("config.json", "modules.json", _RLLIB_RECORD, "algorithm_state.pkl")
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*|transfo-xl-wt103|xlnet-(base|large)-cased", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 5
@@ -37,19 +38,17 @@ _SMALL_HUB_FILE = re.compile(r"(\d+_\w+/)?([\w.-]+\.json|merges\.txt|vocab\.\w+|
 def locate_weights(path: Path) -> Path | None:
     """Returns None if nothing is at `path`."""
     folder = path if path.is_dir() else path.parent
-    is_bundle = (folder / "manifest.json").is_file() and any(
-        map(Path.is_file, (folder / "model.onnx", folder / "fused.bin"))
-    )
-    if is_bundle and (path == folder or path.name in ("manifest.json", "model.onnx", "fused.bin")):
+    found = [
+        name for name in ("manifest.json", "model.onnx", "fused.bin") if (folder / name).is_file()
+    ]
+    if found[1:] and found[0] == "manifest.json" and (path == folder or path.name in found):
         raise InputError(
             f"{folder} is an exported bundle, not a checkpoint; give the checkpoint it came from"
         )
     if not path.exists():
         index = Path(f"{path}.index")
         return index if index.exists() else None
-    if path.is_dir() or path.name.endswith(
-        ("config.json", "modules.json", _RLLIB_RECORD, "algorithm_state.pkl")
-    ):
+    if path.is_dir() or path.name.endswith(_SIGNPOSTS):
         return _in_folder(folder)
     if path.name == "checkpoint":
         return _latest_index(folder) or path

@@ -61,30 +61,24 @@ def evaluation_lengths(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict
     config, memory = checkpoint.config, given.get("mem_len")
     if checkpoint.lengths == "evaluation":
         return {}
-    if checkpoint.family == "xlnet" or config.bidirectional:
-        return (
-            {"mem_len": 0} if "max_length" in checkpoint.task else {}
-        )  # a document is one segment
-    found: tuple[int, ...] | None
+    if checkpoint.family == "xlnet" or config.bidirectional:  # a document is one segment
+        return {"mem_len": 0} if "max_length" in checkpoint.task else {}
     if checkpoint.lengths == "unknown":
         shape = ("n_layers", "d_model", "vocab_size")
-        published = (p for name, p in read_json(resources.PRESETS).items() if name != "base")
-        same = next((p for p in published if all(p[k] == getattr(config, k) for k in shape)), None)
-        found = same and tuple(same[name] for name in _LENGTHS)
-    else:
-        # Asking for the training's segment, or for no more memory than it had, is asking for it.
-        as_trained = (
-            given.get("segment_len") == config.segment_len
-            if memory is None
-            else memory <= config.mem_len
-        )
-        is_own = checkpoint.family == "fork" or config.same_length
-        if as_trained or is_own or not checkpoint.has_head or not config.mem_len:
-            return {}
-        # With no script to follow, every token sees as far as any did in training, and no farther.
-        farthest = config.segment_len + config.mem_len - 1
-        clamp = config.clamp_len if config.clamp_len > 0 else farthest
-        found = (config.segment_len, farthest + (not config.inclusive_window), clamp)
-        if config.segment_len == config.mem_len and config.clamp_len < 0:
-            found = _EVALUATION.get(config.mem_len, found)
-    return dict(zip(_LENGTHS, found, strict=True), same_length=memory != 0) if found else {}
+        for name, preset in read_json(resources.PRESETS).items():
+            if name != "base" and all(preset[key] == getattr(config, key) for key in shape):
+                return {key: preset[key] for key in _LENGTHS} | {"same_length": memory != 0}
+        return {}
+    # Asking for the training's segment, or for no more memory than it had, is asking for training's.
+    as_trained = given.get("segment_len") == config.segment_len
+    as_trained = as_trained if memory is None else memory <= config.mem_len
+    has_no_script = checkpoint.family == "fork" or not checkpoint.has_head
+    if as_trained or has_no_script or config.same_length or not config.mem_len:
+        return {}
+    # With other lengths than a script's, every token sees as far as any did in training.
+    farthest = config.segment_len + config.mem_len - 1
+    clamp = config.clamp_len if config.clamp_len > 0 else farthest
+    found = (config.segment_len, farthest + (not config.inclusive_window), clamp)
+    if config.segment_len == config.mem_len and config.clamp_len < 0:
+        found = _EVALUATION.get(config.mem_len, found)
+    return dict(zip(_LENGTHS, found, strict=True), same_length=True)

@@ -269,6 +269,13 @@ class ModelConfig:
                 raise InputError(f"cluster {cluster} is not d_model wide; give it projections")
 
 
+def pools_exactly(pooling: str | None, activations: Sequence[str]) -> bool:
+    """Says whether pooling after these dense layers gives what pooling before them would."""
+    if pooling == "mean":
+        return set(activations) <= {"none"}
+    return not activations or pooling in (None, "none", "first", "last")
+
+
 def _chain(
     end: str,
     inputs: int,

@@ -22,7 +22,7 @@ from txl_export.storage.atomic import new_file
 from txl_export.streams import Model
 from txl_export.tasks.documents import PreparedDocument
 from txl_export.tasks.predictor import DOCUMENTS_AT_ONCE, Predictor, Result
-from txl_export.tasks.tables import WORKBOOKS, TableRow, read_table
+from txl_export.tasks.tables import DELIMITED, WORKBOOKS, TableRow, read_table
 from txl_export.tasks.task import Pooling
 from txl_export.text import TextFile
 
@@ -81,8 +81,8 @@ def run_files(
         if suffix == ".npy":
             with draft.open("wb") as file:
                 _write_array(file, (result for _, result in pairs))
-        elif suffix in (".csv", ".tsv", ".tab"):
-            _write_delimited(draft, records, "," if suffix == ".csv" else "\t")
+        elif suffix in DELIMITED:
+            _write_delimited(draft, records, DELIMITED[suffix])
         else:
             with draft.open("w", encoding="utf-8", newline="\n") as text:
                 _write_json(text, records, as_list=suffix == ".json")
@@ -133,7 +133,7 @@ def compare_on_table(
     if model.bundle.manifest.source.fingerprint != reference.bundle.manifest.source.fingerprint:
         raise InputError("these bundles hold different weights; export both from one checkpoint")
     path = os.fspath(table)
-    lines = TextFile(path).suffix not in (".csv", ".tsv", ".tab")
+    lines = TextFile(path).suffix not in DELIMITED
     rows, again = tee(read_table(ours, path, field, lines))
     wanted = _counted(_predicted(theirs, rows, None, batch), summary, [path], progress)
     counts, error, cosine = Counter[str](), 0.0, 1.0

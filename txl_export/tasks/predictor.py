@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from txl_export import limits
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
+from txl_export.model.config import pools_exactly
 from txl_export.streams import Model
 from txl_export.streams.segments import Row, read_rows
 from txl_export.tasks.documents import DocumentEncoder, DocumentSource, PreparedDocument
@@ -104,9 +105,8 @@ class Predictor:
         It reads a few batches ahead, and batches documents of like lengths together.
         """
         modes, config = poolings(pooling or self.task.pooling), self.model.bundle.contract.config
-        linear = set(config.output_activations) <= {"none"} and "max" not in modes
-        own_head = self.task.kind == "other" and config.bidirectional and config.output_widths
-        if own_head and not linear and modes[0] not in ("first", "last", "none"):
+        is_own_head = self.task.kind == "other" and config.bidirectional
+        if is_own_head and not pools_exactly(modes[0], config.output_activations):
             raise InputError(
                 f"this head has to run after {modes[0]} pooling; export it again with "
                 f'"pooling": "{modes[0]}" in its --map'

@@ -18,6 +18,7 @@ from txl_export.tasks.documents import TEXT_KEYS
 from txl_export.tasks.predictor import Predictor
 from txl_export.text import TextFile
 
+DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".feather")
 
 _DELIMITERS = (",", "\t", ";", "|")
@@ -44,19 +45,16 @@ def read_table(
     if file.is_json() or re.match(r'\s*\[\s*"([^"\\]|\\.)*"\s*[,\]]', file.start()):
         return (keys.row(place, record) for place, record in _json_records(file))
     top = file.start().split("\n")[: _TITLE_LINES + 1]
-    is_named = field or (file.suffix in (".csv", ".tsv", ".tab") and not lines)
-    # Only a first line can make a table of a text file.
-    header = _find_header(top if is_named else top[:1], file.suffix, keys)
-    if header and (is_named or len(header[2]) > 1 or not lines):
-        return _delimited_rows(file, keys, *header)
-    if columns := _likely_columns(top, bool(is_named)) if is_named or not lines else None:
-        keys.refuse(file.name, columns, "--field, or give --lines if each line is a text")
+    is_table = (
+        bool(field) or (file.suffix in DELIMITED and not lines) or _looks_like_table(top, lines)
+    )
+    if is_table and any(top):
+        return _delimited_rows(file, keys, *_find_header(file.name, top, keys))
     # To some tokenizers, the blanks and the line break that end a text would be tokens.
     trim = str.rstrip if predictor.encoder.subwords else lambda text: text.removesuffix("\n")
     if not lines:
-        return iter(
-            [TableRow(file.name, {}, {"text": trim(file.read(limits.MAX_DOCUMENT_CHARACTERS))})]
-        )
+        text = trim(file.read(limits.MAX_DOCUMENT_CHARACTERS))
+        return iter([TableRow(file.name, {}, {"text": text})] if text else [])
     texts = ({"text": trim(line)} for line in file.lines())
     return (TableRow(f"{file.name}:{n}", text, text) for n, text in enumerate(texts, 1))
 
@@ -67,31 +65,29 @@ class _Keys:
     def __init__(self, field: str | None, kind: str) -> None:
         self._field, self._kind = field, kind
 
-    def among(self, names: Iterable[str]) -> dict[str, Any] | None:
-        """Returns the column for each key of a document, or None if one is missing."""
+    def among(self, names: Iterable[str]) -> dict[str, Any]:
+        """Returns the column for each key of a document, or nothing if one is missing."""
         columns = {name.strip().casefold(): name for name in names} | {name: name for name in names}
         if self._field:
             wanted = [self._field] if self._field in columns else self._field.split(",")
             found = [columns.get(name, columns.get(name.strip().casefold())) for name in wanted]
             if self._kind == "choose" and len(found) > 2:
-                return None if None in found else {"text": found[0], "choices": found[1:]}
+                return {} if None in found else {"text": found[0], "choices": found[1:]}
             if len(found) > 2:
                 raise InputError("this model reads one text or two; name at most two in --field")
-            return None if None in found else dict(zip(TEXT_KEYS[0], found, strict=False))
-        usual = next((keys for keys in TEXT_KEYS if keys[0] in columns), None)
-        return usual and {key: columns[key] for key in (*usual, "choices") if key in columns}
+            return {} if None in found else dict(zip(TEXT_KEYS[0], found, strict=False))
+        is_asked = "question" in columns and columns.keys() & {"context", "choices"}
+        usual = TEXT_KEYS[0] if "text" in columns else TEXT_KEYS[1] if is_asked else ()
+        return {key: columns[key] for key in (*usual, "choices") if usual and key in columns}
 
     def row(self, place: str, cells: Any, texts: dict[str, Any] | None = None) -> TableRow:
         """`texts` has the cells as the model reads them, where that differs."""
         if isinstance(cells, TableRow):
             return cells
         cells = cells if isinstance(cells, dict) else {"text": cells}
-        texts, columns = texts or cells, self.among(cells) or {}
+        texts, columns = texts or cells, self.among(cells)
         if self._field and not columns:
-            try:
-                self.refuse(place, list(cells), "--field")
-            except InputError as error:
-                return TableRow(place, cells, error)
+            return TableRow(place, cells, self.missing(place, list(cells)))
         document = {
             key: [texts[name] for name in column] if isinstance(column, list) else texts[column]
             for key, column in columns.items()
@@ -99,10 +95,10 @@ class _Keys:
         is_json = texts is cells and not self._field
         return TableRow(place, cells, (cells if is_json else {"id": cells.get("id")}) | document)
 
-    def refuse(self, place: str, columns: Sequence[str], remedy: str) -> None:
-        raise InputError(
+    def missing(self, place: str, columns: Sequence[str]) -> InputError:
+        return InputError(
             f"{place} has no column {self._field or 'text'!r} among {list(columns)!r:.200}; "
-            f"name the text's column with {remedy}"
+            "name the text's column with --field, or give --lines for plain lines of text"
         )
 
 
@@ -136,24 +132,26 @@ def _by_rows(record: dict[str, Any]) -> list[Any]:
     return [record]
 
 
-def _find_header(top: list[str], suffix: str, keys: _Keys) -> tuple[int, str, list[str]] | None:
+def _looks_like_table(top: list[str], lines: bool) -> bool:
+    """Prose has a space after each comma, and its first two lines rarely have as many of them."""
+    delimiter = max(_DELIMITERS, key=top[0].count)
+    names, *rows = [_cells(line, delimiter) for line in top[:2]]
+    if len(names) < 2:
+        return names == ["text"] and not lines
+    fits = rows and (len(rows[0]) == len(names) or top[1].count('"') % 2)
+    is_header = all(map(_COLUMN_NAME.fullmatch, names))
+    return is_header and bool({"text", "context"} & set(names) or (fits and not lines))
+
+
+def _find_header(name: str, top: list[str], keys: _Keys) -> tuple[int, str, list[str]]:
     """Returns the first line that names the texts' columns, its delimiter, and all of its names."""
     for index, line in enumerate(top):
         for delimiter in _DELIMITERS:
             names = _cells(line, delimiter)
-            if keys.among(names) and (len(names) > 1 or not index or not any(top[:index])):
+            if keys.among(names) and (len(names) > 1 or not any(top[:index])):
                 # In a table of one column, spreadsheets don't always quote a comma.
                 return index, delimiter if len(names) > 1 else "\x1f", names
-    return None
-
-
-def _likely_columns(top: list[str], is_named: bool) -> list[str] | None:
-    """Returns the first line's cells, if it is named as a table or is laid out as one."""
-    delimiter = max(_DELIMITERS, key=top[0].count)
-    names, *rows = [_cells(line, delimiter) for line in top[:3] if line] or [[]]
-    is_header = len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, names))
-    fits = rows and (len(rows[0]) == len(names) or top[1].count('"') % 2)
-    return names or [""] if is_named or (is_header and fits) else None
+    raise keys.missing(name, _cells(top[0], max(_DELIMITERS, key=top[0].count)))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -174,7 +172,7 @@ def _delimited_rows(
         if extra.strip(delimiter + " "):
             cause = f"{place} has {len(cells)} cells under {len(columns)} columns; quote its text"
             yield TableRow(place, row | {"unread": extra}, InputError(cause))
-        elif cells or len(columns) == 1:
+        elif len(cells) > 1 or "".join(cells).strip() or len(columns) == 1:
             yield keys.row(place, row, {name: cell.rstrip() for name, cell in row.items()})
 
 

@@ -137,45 +137,27 @@ def export_bundle(
             checkpoint = load_checkpoint(checkpoint, **reading)
         task = checkpoint.task | ({"max_length": max_length} if max_length else {})
         defaults = evaluation_lengths(checkpoint, lengths)
-        origin = (
-            "given" if "mem_len" in lengths else "evaluation" if defaults else checkpoint.lengths
-        )
-        if origin == "unknown":
+        if checkpoint.lengths == "unknown" and "mem_len" not in defaults | lengths:
             raise _unrecorded(["mem_len", *checkpoint.guessed])
         exported = replace(checkpoint.config, **defaults | lengths)
         if segment_len is None and 0 < (max_segment_len or 0) < exported.segment_len:
             exported = exported.with_lengths(segment_len=max_segment_len)
-        document = (
-            0 if exported.same_length else min(task.get("max_length", 0), limits.MAX_SEGMENT_LEN)
-        )
-        longest = max(Contract.default(exported).max_segment_len, document)
-        kinds = _kinds(checkpoint, input_kind, output_kind)
-        contract = Contract(
-            exported,
-            longest if max_segment_len is None else max_segment_len,
-            memory,
-            precision,
-            *kinds,
-        )
-        if checkpoint.family == "xlnet" and contract.input == "tokens":
-            names = graph.INPUT_IDS, graph.ATTENTION_MASK, graph.TOKEN_TYPE_IDS
-            typed = exported.token_types and task.get("token_types", True)
-            contract = replace(contract, tokenizer_inputs=names[: 2 + typed])
+        longest = Contract.default(exported).max_segment_len
+        if not exported.same_length:  # so a document has to fit in one segment
+            longest = max(longest, min(task.get("max_length", 0), limits.MAX_SEGMENT_LEN))
+        longest = longest if max_segment_len is None else max_segment_len
+        ends = _ends(checkpoint, input_kind, output_kind)
+        contract = Contract(exported, longest, memory, precision, *ends)
 
         progress("Comparing with your code", 0, 1)
         agreement, notes = None, list(checkpoint.notes)
         if against is not None:
             own = read_own(against, contract, tolerance)
             # The user's code may have run at the lengths of training, and those are then meant.
-            as_saved = (
-                exported
-                if checkpoint.lengths == "unknown"
-                else replace(checkpoint.config, **lengths)
-            )
-            agreement, matched = check_outputs(
-                checkpoint.with_config(as_saved), contract, own, exported
-            )
-            origin = origin if matched == exported or mem_len is not None else checkpoint.lengths
+            known = exported if checkpoint.lengths == "unknown" else checkpoint.config
+            checkpoint = checkpoint.with_config(replace(known, **lengths))
+            agreement, matched = check_outputs(checkpoint, contract, own, exported)
+            defaults = defaults if matched == exported else {}
             contract = replace(contract, config=matched.with_lengths(exported.segment_len))
             if max_segment_len is None:  # so that parity can take the same file
                 contract = replace(contract, max_segment_len=max(longest, own.segment_len))
@@ -190,6 +172,9 @@ def export_bundle(
             raise _unrecorded(checkpoint.guessed)
 
         notes += _notes(checkpoint, contract, with_tokenizer, target)
+        origin = (
+            "given" if "mem_len" in lengths else "evaluation" if defaults else checkpoint.lengths
+        )
         facts = checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin
         source = Source(*facts, checkpoint.random_weights, checkpoint.options)
         _write(checkpoint, contract, source, target, draft, progress)
@@ -209,16 +194,19 @@ def _unrecorded(names: Sequence[str]) -> InputError:
     return InputError(f"this checkpoint doesn't record {' or '.join(names)}; give {flags}{check}")
 
 
-def _kinds(
+def _ends(
     checkpoint: Checkpoint, input_kind: graph.InputKind, output_kind: graph.OutputKind | None
-) -> tuple[graph.InputKind, graph.OutputKind]:
+) -> tuple[graph.InputKind, graph.OutputKind, tuple[str, ...]]:
+    """Returns what the graph takes and gives, and which of a tokenizer's outputs it takes."""
     has_head = checkpoint.has_head and checkpoint.config.predicts_tokens
     if output_kind == "log_probs" and not has_head:
         raise InputError("this checkpoint has no language-model head; give --output-kind hidden")
-    return (
-        input_kind if checkpoint.config.vocab_size else "embeddings",
-        output_kind or ("log_probs" if has_head else "hidden"),
-    )
+    config, names = checkpoint.config, tuple[str, ...]()
+    input_kind = input_kind if config.vocab_size else "embeddings"
+    if checkpoint.family == "xlnet" and input_kind == "tokens":
+        typed = config.token_types and checkpoint.task.get("token_types", True)
+        names = (graph.INPUT_IDS, graph.ATTENTION_MASK, graph.TOKEN_TYPE_IDS)[: 2 + typed]
+    return input_kind, output_kind or ("log_probs" if has_head else "hidden"), names
 
 
 def _notes(

@@ -8,7 +8,7 @@ tensors by name, unwrapped and still unread, and usually only has to give `read_
 import difflib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 
 from txl_export.checkpoints.adapters import MERGE
@@ -16,6 +16,7 @@ from txl_export.checkpoints.checkpoint import Checkpoint
 from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.contents import FEWEST_TENSORS, Contents
 from txl_export.checkpoints.families import native, rllib, transformer_xl, xlnet
+from txl_export.checkpoints.finetuned import with_task
 from txl_export.checkpoints.formats import StoredTensor
 from txl_export.checkpoints.formats.pickles import walk
 from txl_export.checkpoints.name_map import NameMap, without_wrappers
@@ -53,22 +54,23 @@ def load_family(file: Contents, options: LoadOptions, names: NameMap) -> Checkpo
     plain = {without_wrappers(name): tensor for name, tensor in file.tensors.items()}
     # A wrapper comes before what it wraps, which so takes its place.
     modules = {without_wrappers(prefix): module for prefix, module in file.modules.items()}
-    file = replace(
-        file, tensors=plain if len(plain) == len(file.tensors) else file.tensors, modules=modules
-    )
-    claims = None
+    tensors = plain if len(plain) == len(file.tensors) else file.tensors
+    file, claims = replace(file, tensors=tensors, modules=modules), None
     try:
         family, contents = _find_model(file, options, names)
-        claims = Claims(contents, options, _place_map(contents, names))
+        claims = Claims(contents, options, _place_map(contents, names), family)
         _refuse_classes(contents)
         checkpoint = _LOADERS[family](claims)
     except InputError as error:
         # While tensors are still unaccounted for, their names and shapes may show a deeper cause.
-        if (claims is None or claims.unclaimed) and (cause := _obvious_cause(file)):
+        if (claims is None or claims.unclaimed) and (cause := _deeper_cause(file)):
             raise InputError(f"{file.path} {cause}") from error
         raise
     _account_for_the_rest(claims)
-    return replace(checkpoint, family=family)
+    if names.task and not checkpoint.task:
+        task = {"kind": "other" if names.outputs else "embed"}
+        return with_task(replace(checkpoint, task=task), claims, {})
+    return checkpoint
 
 
 def _family_of(contents: Contents) -> str | None:
@@ -92,11 +94,8 @@ def _find_model(file: Contents, options: LoadOptions, names: NameMap) -> tuple[s
             f"{file.path} doesn't hold a Transformer-XL of any known family (it has "
             f"{_summary(file.tensors, 4)}); for a fork, give its layers' names with --map"
         )
-    keys, key = (
-        {prefix.rstrip("./"): prefix for prefix in found},
-        options.overrides.get("weights_key"),
-    )
-    if key is None:
+    keys = {prefix.rstrip("./"): prefix for prefix in found}
+    if (key := options.overrides.get("weights_key")) is None:
         best = [name for name in keys if _rank(name) == min(map(_rank, keys))]
     else:
         best = [name for name in keys if f".{key}." in f".{name}.".replace("/", ".") or name == key]
@@ -138,7 +137,8 @@ def _account_for_the_rest(claims: Claims) -> None:
         if _is_optimiser_state(name, everything):
             name = f"*/{name.rpartition('/')[2]}"
         elif _TRAINED.search(name) or (is_wrapped and name.startswith(holder)):
-            trained += [name] * (not _BUFFER.search(name) and not claims.is_in(name, ignored))
+            is_excused = _BUFFER.search(name) or claims.is_in(name, ignored)
+            trained += [] if is_excused else [name]
         unused.append(name)
     if trained:
         raise InputError(
@@ -155,7 +155,7 @@ def _refuse_classes(contents: Contents) -> None:
             raise InputError(f"{contents.path} has {match[0]}, which export can't describe; {FUSE}")
 
 
-def _obvious_cause(file: Contents) -> str | None:
+def _deeper_cause(file: Contents) -> str | None:
     shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
     if any(map(_QUANTISED.search, shapes)):
         return "holds quantised weights; give the float model, and export it with --precision int8"
@@ -163,40 +163,29 @@ def _obvious_cause(file: Contents) -> str | None:
         return f"holds a LoRA adapter's layers; save the adapter with save_pretrained, or {MERGE}"
     if any(name.endswith("/seg_embed") for name in shapes):
         return "is XLNet, but not as transformers saves it; convert it with transformers"
-    norms = [
-        n for n, shape in shapes.items() if len(shape) == 1 and re.search(r"(?i)norm|rms|\bln", n)
-    ]
-    causes = (
-        {"RMSNorm (norms with no bias)"}
-        if norms and not any(re.search("bias|beta|[./]b$", n) for n in norms)
-        else set()
-    )
-    blocks: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    causes = " and ".join(sorted(set(_other_layers(shapes))))
+    return f"has {causes}, which export can't describe; {FUSE}" if causes else None
+
+
+def _other_layers(shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
+    norms = [n for n in shapes if len(shapes[n]) == 1 and re.search(r"(?i)norm|rms|\bln", n)]
+    if norms and not any(re.search("bias|beta|[./]b$", name) for name in norms):
+        yield "RMSNorm (norms with no bias)"
+    blocks: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)  # each module's matrices
     for name, shape in shapes.items():
         if len(shape) == 2 and (match := re.fullmatch(r"(.*?)(\w+)(\.weight|/kernel)", name)):
-            blocks[match[1]][match[2].lower()] = shape[::-1] if name.endswith("kernel") else shape
+            role = re.sub(r"^(to_|linear_|w_?)|_(proj|net|linear)$", "", match[2].lower())
+            blocks[match[1]][role] = shape[::-1] if name.endswith("kernel") else shape
     for block in blocks.values():
-        roles = {
-            re.sub(r"^(to_|linear_|w_?)|_(proj|net|linear)$", "", k): v for k, v in block.items()
-        }
         query, key, key_value, fused, output = (
-            next((roles[name] for name in names.split() if name in roles), (0, 0))
-            for names in ("q query", "k key", "kv key_value", "qkv", "o out output")
+            next((block.pop(role) for role in roles.split() if role in block), (0, 0))
+            for roles in ("q query", "k key", "kv key_value", "qkv", "o out output")
         )
         if 0 < max(key[0], key_value[0] / 2) < query[0] or output[1] < fused[0] < 3 * output[1]:
-            causes.add("grouped heads (fewer for keys and values than for queries)")
-        wide = [
-            shape
-            for shape in block.values()
-            if shape[0] > shape[1] and shape not in (query, key_value, fused)
-        ]
-        if any(wide.count((n, d)) == 2 or (2 * n, d) in wide for d, n in block.values() if n > d):
-            causes.add("SwiGLU (a gated feed-forward network)")
-    return (
-        f"has {' and '.join(sorted(causes))}, which export can't describe; {FUSE}"
-        if causes
-        else None
-    )
+            yield "grouped heads (fewer for keys and values than for queries)"
+        rest = [*block.values(), output]  # a gate doubles what the last matrix then narrows
+        if any(rest.count((n, d)) == 2 or (2 * n, d) in rest for d, n in rest if n > d):
+            yield "SwiGLU (a gated feed-forward network)"
 
 
 def _models(

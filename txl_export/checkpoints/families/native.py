@@ -4,7 +4,6 @@ Tensors have the reference model's names. Version 2 added the layer options and 
 3 the weights that run on the host.
 """
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -59,13 +58,12 @@ def load(claims: Claims) -> Checkpoint:
     facts["guessed"] = tuple(
         str(name) for name in facts["guessed"] if str(name) not in options.settings
     )
-    found = Checkpoint(
-        config, claims.read_all(plan, config), "", "", options.lengths(record["lengths"])
+    weights, vocabulary = (
+        claims.read_all(plan, config),
+        find_vocabulary([VOCABULARY], contents.folder),
     )
-    vocabulary = find_vocabulary([VOCABULARY], contents.folder)
-    return replace(
-        found, tokenizer=choose_tokenizer(options, config.vocab_size, vocabulary), **facts
-    )
+    facts["tokenizer"] = choose_tokenizer(options, config.vocab_size, vocabulary)
+    return claims.checkpoint((config, weights), options.lengths(record["lengths"]), **facts)
 
 
 def save(checkpoint: Checkpoint, folder: Path, *, force: bool, half: bool) -> None:

@@ -93,7 +93,7 @@ def load(claims: Claims) -> Checkpoint:
     config, weights = read_model(claims, Layout(parts), _LAYER | sizes | claims.options.settings)
     if config.d_input != observed + history:
         raise InputError(f"the spaces in {contents.path} don't fit its network; restore the file")
-    return Checkpoint(config, weights, "", "", "evaluation", has_head=False, task=task)
+    return claims.checkpoint((config, weights), "evaluation", has_head=False, task=task)
 
 
 def _refuse_other_models(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from txl_export.checkpoints.checkpoint import Checkpoint
 from txl_export.checkpoints.claims import Claims, Plan
-from txl_export.checkpoints.finetuned import with_task
+from txl_export.checkpoints.finetuned import with_task, without_config
 from txl_export.checkpoints.formats import StoredTensor
 from txl_export.checkpoints.formats.pickles import fields_of
 from txl_export.checkpoints.layout import Layout, claim_dense, dense_widths, read_model
@@ -21,11 +21,12 @@ from txl_export.checkpoints.settings import Settings, settings_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer, hugging_face_vocabulary
 from txl_export.errors import InputError
 from txl_export.model import Dense
+from txl_export.model.config import pools_exactly
 
 # transformers has no limit on either length. These are the ones that XLNet was pretrained with.
 _DEFAULTS = {"segment_len": 512, "mem_len": 512, "norm_eps": 1e-12}
 _LAYER = {"untied_biases": True, "scale_embeddings": False, "token_types": True}
-_SETTINGS = ("vocab_size", "n_layer", "d_model", "n_head", "d_inner", "clamp_len", "same_length")
+_SETTINGS = ("n_layer", "d_model", "n_head", "d_inner", "clamp_len", "same_length")
 _POOLINGS = {"last": "last", "cls_index": "last", "first": "first", "mean": "mean"}
 _MATRICES = {"query": "q", "key": "k", "value": "v", "position": "r", "output": "o"}
 _PARTS = {
@@ -45,10 +46,7 @@ def load(claims: Claims) -> Checkpoint:
     contents, options = claims.contents, claims.options
     recorded = contents.config if options.config is None else options.config
     if not recorded:
-        raise InputError(
-            f"{contents.path} holds XLNet's weights without their config.json; "
-            "put it beside them, or give --config"
-        )
+        raise without_config(claims)
     body = "transformer." if contents.has("transformer.") else ""
     parts = {part: f"{body}layer.*.{name}" for part, name in _PARTS.items()}
     for name, stored in claims.tensors.items():
@@ -56,29 +54,35 @@ def load(claims: Claims) -> Checkpoint:
             claims.tensors[name] = _as_matrix(stored, is_output=name.endswith("o"))
     settings = _DEFAULTS | _LAYER | _settings(recorded) | options.overrides
     if settings.get("same_length"):
-        raise InputError(
-            f"XLNet's same_length is not Transformer-XL's, and is not supported; {FUSE}"
-        )
+        raise InputError(f"XLNet's same_length is not Transformer-XL's; {FUSE}")
 
     # A file that stores tied tensors once may keep the embedding under the head's name.
     tables = f"{body}word_embedding.weight", "lm_loss.weight"
     table = next(filter(claims.__contains__, tables), tables[0])
     claims.ignore(rf"{body}mask_emb|lm_loss\..*")  # the second stream's input, and its head
-    if settings.get("output_widths") == []:
+    claims.used.add(f"{body}mask_emb")  # every XLNet has it, so it is no news
+    if is_bare := settings.get("output_widths") == []:
         claims.ignore(r"(?!transformer\.|layer\.|word_embedding\.).*")
-        steps, task, host = list[DenseStep](), {"kind": "embed"}, Plan()
-    else:
-        steps, task, host = _head(claims, recorded, claims.shape_of(table, rank=2)[1])
+    d_model = claims.shape_of(table, rank=2)[1]
+    steps, task = ([], {"kind": "embed"}) if is_bare else _head(claims, recorded, d_model)
+    task = task | {key: value for key, value in claims.name_map.task.items() if key == "pooling"}
+    host = _beam_head(claims, d_model, settings["norm_eps"]) if "beams" in task else Plan()
+    if not pools_exactly(task.get("pooling"), [step.activation for step in steps]):
+        widths = [d_model, *(sum(dense_widths(claims, step)) for step in steps)]
+        host = claim_dense(claims, "", steps, [Dense(*pair, "none") for pair in pairwise(widths)])
+        steps, task = [], task | {"steps": [step.activation for step in steps]}
     types = {"layers.*.attention.type_embedding": f"{body}layer.*.rel_attn.seg_embed"}
-    claims.name_map = replace(
-        claims.name_map, outputs=tuple(steps), weights=types | claims.name_map.weights
+    names = claims.name_map
+    claims.name_map = replace(names, outputs=tuple(steps), weights=types | names.weights)
+    model = read_model(claims, Layout(parts, table, has_head=False), settings)
+    found = claims.checkpoint(
+        model,
+        options.lengths("training"),
+        tokenizer=choose_tokenizer(options, model[0].vocab_size, hugging_face_vocabulary(claims)),
+        has_head=False,
+        task=task,
+        host_weights={name: read() for name, read in host.items()},
     )
-    config, weights = read_model(claims, Layout(parts, table, has_head=False), settings)
-    tokenizer = choose_tokenizer(options, config.vocab_size, hugging_face_vocabulary(claims))
-    found = Checkpoint(
-        config, weights, "", "", options.lengths("training"), tokenizer, has_head=False
-    )
-    found = replace(found, task=task, host_weights={name: read() for name, read in host.items()})
     return with_task(found, claims, {"pad_token_id": 5, **recorded})
 
 
@@ -106,60 +110,45 @@ def _settings(recorded: Mapping[str, Any]) -> Settings:
 
 def _head(
     claims: Claims, recorded: Mapping[str, Any], d_model: int
-) -> tuple[list[DenseStep], dict[str, Any], Plan]:
-    """Returns the dense layers for the graph, the task, and the weights that run on the host."""
-    task: dict[str, Any] = {"kind": "embed"}
-    steps, host = list(claims.name_map.outputs or ()), Plan()
-    if claims.name_map.outputs is not None:
-        task["kind"] = "other" if steps else "embed"
-    elif "start_logits.dense.weight" in claims:
-        return (
-            [],
-            {"kind": "answer", "beams": recorded.get("start_n_top", 5)},
-            _beam_head(claims, recorded, d_model),
-        )
-    elif "qa_outputs.weight" in claims:
-        steps, task = [DenseStep(("qa_outputs",))], {"kind": "answer"}
-    elif "classifier.weight" in claims:  # which is also what many people call a head of their own
-        names = f"{recorded.get('architectures')} {getattr(claims.contents.modules.get(''), 'name', '')}"
-        if "TokenClassification" in names or (
-            len(fields_of(recorded.get("id2label"))) == claims.shape_of("classifier.weight")[0]
-            and "pytorch-lightning_version" not in claims.contents.extras
-        ):
-            steps, task = [DenseStep(("classifier",))], {"kind": "tag"}
-    elif "logits_proj.weight" in claims:
-        activation = "none"
-        if recorded.get("summary_activation", "tanh"):
-            activation = _choice(
-                recorded, "summary_activation", "tanh", ACTIVATIONS | {"tanh": "tanh"}
-            )
-        if not recorded.get("summary_use_proj", True):  # the activation is still applied
-            identity = StoredTensor((d_model, d_model), _SUMMARY, partial(torch.eye, d_model))
-            claims.tensors.setdefault(f"{_SUMMARY}.weight", identity)
-        is_needed = recorded.get("summary_use_proj", True) or activation != "none"
-        steps = [DenseStep((_SUMMARY,), activation)] * bool(is_needed) + [
-            DenseStep(("logits_proj",))
-        ]
-        task = {"kind": "classify", "pooling": _choice(recorded, "summary_type", "last", _POOLINGS)}
-    task |= {key: value for key, value in claims.name_map.task.items() if key == "pooling"}
-    # The graph runs a head at every position, which comes to the same only for these poolings.
-    is_linear = all(step.activation == "none" for step in steps)
-    if steps and task.get("pooling") in (["max"] if is_linear else ["max", "mean"]):
-        widths = [d_model, *(sum(dense_widths(claims, step)) for step in steps)]
-        host = claim_dense(claims, "", steps, [Dense(*pair, "none") for pair in pairwise(widths)])
-        steps, task["steps"] = [], [step.activation for step in steps]
-    return steps, task, host
+) -> tuple[list[DenseStep], dict[str, Any]]:
+    """Returns the head's dense layers, and its task."""
+    if (own := claims.name_map.outputs) is not None:
+        return list(own), {"kind": "other" if own else "embed"}
+    if "start_logits.dense.weight" in claims:
+        return [], {"kind": "answer", "beams": recorded.get("start_n_top", 5)}
+    if "qa_outputs.weight" in claims:
+        return [DenseStep(("qa_outputs",))], {"kind": "answer"}
+    if "classifier.weight" in claims and _is_tagger(claims, recorded):
+        return [DenseStep(("classifier",))], {"kind": "tag"}
+    if "logits_proj.weight" not in claims:
+        return [], {"kind": "embed"}
+    known = ACTIVATIONS | {"tanh": "tanh", "None": "none", "": "none"}
+    steps = [DenseStep((_SUMMARY,), _choice(recorded, "summary_activation", "tanh", known))]
+    if not recorded.get("summary_use_proj", True):  # its activation still applies
+        identity = StoredTensor((d_model, d_model), _SUMMARY, partial(torch.eye, d_model))
+        claims.tensors.setdefault(f"{_SUMMARY}.weight", identity)
+        steps = [step for step in steps if step.activation != "none"]
+    pooling = _choice(recorded, "summary_type", "last", _POOLINGS)
+    return [*steps, DenseStep(("logits_proj",))], {"kind": "classify", "pooling": pooling}
 
 
-def _beam_head(claims: Claims, recorded: Mapping[str, Any], d: int) -> Plan:
-    shapes = {
-        **dict.fromkeys(
-            ("start_logits.dense", "end_logits.dense_1", "answer_class.dense_1"), (1, d)
-        ),
-        **dict.fromkeys(("end_logits.dense_0", "answer_class.dense_0"), (d, 2 * d)),
+def _is_tagger(claims: Claims, recorded: Mapping[str, Any]) -> bool:
+    """Many people also call a head of their own "classifier", so the name alone shows nothing."""
+    module = claims.contents.modules.get("")
+    if "TokenClassification" in f"{recorded.get('architectures')} {module and module.name}":
+        return True
+    has_labels = len(fields_of(recorded.get("id2label"))) == claims.shape_of("classifier.weight")[0]
+    return has_labels and "pytorch-lightning_version" not in claims.contents.extras
+
+
+def _beam_head(claims: Claims, d: int, epsilon: float) -> Plan:
+    shapes: dict[str, tuple[int, ...]] = {
+        "start_logits.dense": (1, d),
         "end_logits.LayerNorm": (d,),
     }
-    plan: Plan = {"epsilon": partial(torch.tensor, [_settings(recorded).get("norm_eps", 1e-12)])}
+    for head in ("end_logits", "answer_class"):
+        shapes |= {f"{head}.dense_0": (d, 2 * d), f"{head}.dense_1": (1, d)}
+    plan: Plan = {"epsilon": partial(torch.tensor, [epsilon])}
     for layer, shape in shapes.items():
         plan[f"{layer}.weight"] = claims.claim(f"{layer}.weight", shape=shape)
         if layer != "answer_class.dense_1":
@@ -168,7 +157,6 @@ def _beam_head(claims: Claims, recorded: Mapping[str, Any], d: int) -> Plan:
 
 
 def _choice(recorded: Mapping[str, Any], key: str, default: str, known: Mapping[str, Any]) -> Any:
-    value = recorded.get(key, default)
-    if not isinstance(value, str) or value not in known:
+    if (value := str(recorded.get(key, default))) not in known:
         raise InputError(f"XLNet's {key} {value!r:.40} is not supported; {FUSE}")
     return known[value]
