@@ -60,7 +60,7 @@ gpu-check:
 
 server: $(if $(TXL_SERVER_VENV),,.venv-server/.installed)
 edge: .venv-edge/.installed
-oracles: .venv-transformers/.installed .venv-rllib/.installed .venv-lm-eval/.installed
+oracles: .venv-transformers/.installed .venv-finetuning/.installed .venv-rllib/.installed .venv-lm-eval/.installed
 javascript: $(JAVASCRIPT)/node_modules/.package-lock.json
 
 # Installing the package compiles its library.
