@@ -95,7 +95,7 @@ def test_a_saved_stream_carries_on(generate):
         ("--prompt-ids 1,99999999999999999999", "whole numbers in range"),
         ("--prompt-ids 1 --stop a", "--stop works on text"),
         ("--prompt The --stop=", "stop string is empty"),
-        ("--prompt The --max-tokens -1", "--max-tokens"),
+        ("--prompt The --max-tokens -1", "max_tokens is -1"),
         ("--prompt The --temperature -1", "temperature"),
         ("--prompt The --temperature nan", "temperature"),
         ("--prompt The --top-p 2", "top-p"),

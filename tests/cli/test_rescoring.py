@@ -70,7 +70,7 @@ def test_first_pass_scores_and_their_flags(bundle):
     expected = record["scores"] - 0.1 * totals + [0.5, 1.5]
     assert [each["score"] for each in found["candidates"]] == pytest.approx(expected, abs=1e-4)
     assert (found["best"], found["text"]) == (1, "the w1 w2")
-    assert "drop them for documents" in refusal("score", bundle, *flags, stdin=TEXT)
+    assert "are for candidates" in refusal("score", bundle, *flags, stdin=TEXT)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_first_pass_scores_and_their_flags(bundle):
         ({"candidates": "the"}, ":2: candidates is 'the'; give a list"),
         ({"candidates": []}, ":2: there is nothing under 'candidates'"),
         ({"candidates": ["", " "]}, ":2: there is nothing under 'candidates'"),
-        ({"candidates": ["the"], "scores": [1, 2]}, ":2: there are 2 scores for 1"),
+        ({"candidates": ["the"], "scores": [1, 2]}, ":2: give one score for each candidate, not 2"),
         ({"candidates": ["the"], "score": [1]}, ":2: there is no key 'score'"),
         ({"context": "the", "text": "the cat"}, ":2: a 'context' needs 'candidates'"),
         ({"candidates": [None]}, "neither text nor ids"),

@@ -147,7 +147,7 @@ def test_a_pickle_with_too_much_in_it(monkeypatch, limit, words):
 def test_too_many_documents(bundle, monkeypatch):
     monkeypatch.setattr(limits, "MAX_DOCUMENTS", 2)
     line = refusal("score", bundle, "--jsonl", stdin='{"ids": [1, 2]}\n' * 3)
-    assert "the number of documents at standard input:3 is 3" in line
+    assert "standard input:3 is 3; give a whole number from 1 to 2" in line
 
 
 @needs_linux

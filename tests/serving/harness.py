@@ -11,7 +11,7 @@ from tests.bundles import scratch_folder
 from tests.install.prerequisites import missing
 from tests.tiny import tiny_checkpoint
 from txl_export import UnavailableError, export_bundle
-from txl_export.text import ByteTokenizer, WordTokenizer
+from txl_export.text import ByteTokenizer, HuggingFaceTokenizer, WordTokenizer
 
 # Both have the tiny model's 50 ids, in an order of their own.
 LETTERS = f"{string.ascii_lowercase} \0\n.,{string.ascii_uppercase[:19]}"
@@ -31,6 +31,23 @@ def _text_bundle(kind):
     )
     checkpoint = tiny_checkpoint(tokenizer=tokenizer)
     return export_bundle(checkpoint, scratch_folder(), max_segment_len=8).bundle
+
+
+def subwords(**marks):
+    """A tokenizer.json of the same words, as transformers would save it."""
+    words = ["<unk>", "a", "<s>", "</s>", *WORDS[4:]]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    definition = {
+        "version": "1.0",
+        "added_tokens": [{"id": i, "content": words[i], "special": True} | flags for i in (2, 3)],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: i for i, word in enumerate(words)},
+            "unk_token": "<unk>",
+        },
+    }
+    return HuggingFaceTokenizer(definition, 50, **marks)
 
 
 def random_text(seed, length):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.bundles import demo_bundle, tiny_bundle
 from tests.cli.running import document
-from tests.serving.harness import WORDS, assert_same_losses, random_text, text_bundle
+from tests.serving.harness import WORDS, assert_same_losses, random_text, subwords, text_bundle
 from tests.serving.http_server import served
 from tests.tiny import tiny_checkpoint
 from txl_export import Controls, Sampler, export_bundle, load
@@ -289,3 +289,14 @@ def test_a_bundle_may_be_replaced_while_it_is_served(backend, tmp_path):
     with served(bundle, "--backend", backend) as server:
         export(1)
         assert server.complete("w1", max_tokens=40, seed=0).choices[0].text == expected
+
+
+@pytest.mark.parametrize(
+    ("marks", "expected"), [({}, ["<s>", "</s>"]), ({"end": "w9", "start": "w8"}, ["w8", "w9"])]
+)
+def test_a_subword_tokenizer_reports_its_start_and_end(marks, expected, tmp_path):
+    checkpoint = tiny_checkpoint(0, subwords(**marks))
+    with served(export_bundle(checkpoint, tmp_path, target="cpu").bundle) as server:
+        assert list(server.call("GET", "/tokenizer_info")[1].values()) == expected
+        (choice,) = server.complete("", echo=True, logprobs=0).choices
+    assert choice.logprobs.tokens[0] == expected[0]

@@ -20,4 +20,7 @@ def test_the_clients_run(capsys):
         exec(code.replace(f"http://127.0.0.1:{port}", server.url), {})
         assert server.metric("txl_generated_tokens_total") == 4 * 16
         assert server.metric("txl_sessions") == 0
-    assert "Pierre opened the door" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Pierre opened the door" in printed
+    promised = re.findall(r'^print.*  # "?([^"\n]*)', code, re.MULTILINE)
+    assert printed.endswith("".join(f"{line}\n" for line in promised))

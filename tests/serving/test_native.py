@@ -16,10 +16,12 @@ from tests.bundles import scratch_folder, tiny_bundle
 from tests.engine.engines import copy_of
 from tests.install.prerequisites import missing
 from tests.serving.harness import assert_same_losses
+from tests.tiny import XLNET
 from txl_export import InputError, build_engine, load, package_repository
 from txl_export.bundle import Contract
-from txl_export.serving.configs import Batching, onnx_config
-from txl_export.tensorrt.graph import engine_graph
+from txl_export.bundle.weights import Weights
+from txl_export.serving.configs import Batching, native_config
+from txl_export.tensorrt.graph import whole_graph
 from txl_export.tensorrt.manifest import Engine
 from txl_export.tensorrt.target import builder_installed
 
@@ -129,7 +131,7 @@ def test_a_host_that_knows_only_the_config_gets_the_right_losses():
 @pytest.mark.parametrize("n_layers", [12, 101])
 def test_states_pair_up_when_the_server_sorts_their_names(memory, n_layers):
     model = dataclasses.replace(tiny_bundle()[0].contract.config, n_layers=n_layers)
-    text = onnx_config("txl", Contract(model, 8, memory), Batching(1, 1, 1), False, 0)
+    text = native_config("txl", Contract(model, 8, memory), Batching(1, 1, 1), False, 0)
     states = text_format.Parse(text, schema.ModelConfig()).sequence_batching.state
     inputs, outputs = sorted(s.input_name for s in states), sorted(s.output_name for s in states)
     assert len(inputs) == 1 + n_layers * (2 if memory == "kv" else 1)
@@ -155,7 +157,9 @@ def test_the_config_describes_the_graph_that_the_engine_was_built_from(engine):
     assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
     assert config.instance_group[0].profile == ["0", "1"]
     assert (version / "model.plan").read_bytes() == engine.file.read_bytes()
-    assert_describes(config, onnx.load_from_string(engine_graph(bundle)).graph)
+    assert_describes(
+        config, onnx.load_from_string(whole_graph(bundle.contract, Weights.of(bundle))).graph
+    )
 
 
 def test_the_python_form_carries_the_engine(engine):
@@ -178,3 +182,12 @@ def test_the_python_form_carries_the_engine(engine):
 def test_an_engine_that_the_server_could_not_run_is_refused(engine, changes, options, message):
     with pytest.raises(InputError, match=message):
         packaged(tiny_bundle()[0], engine=relabelled(engine, **changes), **options)
+
+
+def test_a_graph_with_no_memory_needs_no_sequences():
+    contract = tiny_bundle(**XLNET, mem_len=0)[0].contract
+    contract = dataclasses.replace(contract, tokenizer_inputs=("input_ids", "attention_mask"))
+    text = native_config("txl", contract, Batching(4, 1, 1), False, 0)
+    config = text_format.Parse(text, schema.ModelConfig())
+    assert config.WhichOneof("scheduling_choice") == "dynamic_batching"
+    assert [each.name for each in config.input] == ["input_ids", "attention_mask"]

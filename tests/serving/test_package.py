@@ -111,7 +111,9 @@ def test_a_bundle_without_tokens_has_only_the_native_form(tmp_path):
 
 def test_text_stays_text_in_a_config():
     name = 'a"\n} backend: "other" # \\ é\0'
-    config = text_format.Parse(python_config(name, name, 0, Batching(1, 1, 1)), ModelConfig())
+    config = text_format.Parse(
+        python_config(name, name, 0, Batching(1, 1, 1), False), ModelConfig()
+    )
     assert config.name == config.parameters["backend"].string_value == name
     assert config.backend == "python"
 

@@ -22,6 +22,7 @@ def tokens(name, text, **options):
     [
         ("wt103", " The dog \n\ncat.\n", {"raw": False}, "The <unk> <eos> <eos> <unk> <eos>"),
         ("wt103", "", {}, ""),
+        ("wt103", "cafe\u0301", {}, "café <eos>"),
         ("wt103", "The\ncat", {"end_line": False}, "The <eos> cat"),
         ("wt103", "well-known cat.", {"raw": True}, "well @-@ known cat . <eos>"),
         ("ptb", "THE Cat", {}, "the cat <eos>"),

@@ -26,7 +26,7 @@ bytes_option = click.option(
     "--bytes",
     "exact",
     is_flag=True,
-    help="Give a byte model each file's exact bytes, not its text.",
+    help="Give a byte model each file's exact bytes.",
 )
 
 

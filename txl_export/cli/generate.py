@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,14 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from txl_export.cli import options
-from txl_export.cli.context import (
-    bytes_option,
-    load_model,
-    open_stream,
-    print_notes,
-    stream_options,
-)
+from txl_export.cli import context, options
 from txl_export.cli.output import json_option, note, print_json, printable
 
 if TYPE_CHECKING:
@@ -33,10 +27,6 @@ def _repeated(flag: str, metavar: str, text: str, **more: Any) -> options.Decora
     return click.option(flag, multiple=True, metavar=metavar, help=f"{text} Repeatable.", **more)
 
 
-def _number(flag: str, default: float, text: str) -> options.Decorator:
-    return click.option(flag, default=default, show_default=True, help=text)
-
-
 @click.command()
 @options.bundle_argument
 @_repeated("--prompt", "TEXT", "The text to continue; several are a batch.")
@@ -47,19 +37,14 @@ def _number(flag: str, default: float, text: str) -> options.Decorator:
     "Ids to continue; the output and each TOKEN are then ids too.",
     type=options.CommaList(click.INT, "id"),
 )
-@click.option(
-    "--max-tokens",
-    type=options.Bounded(0, 2**62),
-    default=200,
-    help="Stop after this many.  [default: 200]",
-)
-@_number("--temperature", 1.0, "Below 1 favours likely tokens; 0 always picks the likeliest.")
-@_number("--top-k", 0, "Sample among this many likeliest tokens; 0 is all.")
-@_number("--top-p", 1.0, "Sample among the likeliest tokens that make up this share.")
+@options.valued("--max-tokens", 200, "Stop after this many.")
+@options.valued("--temperature", 1.0, "Below 1 favours likely tokens; 0 picks the likeliest.")
+@options.valued("--top-k", 0, "Sample among this many likeliest tokens; 0 is all.")
+@options.valued("--top-p", 1.0, "Sample among the likeliest tokens that make up this share.")
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
-@_number("--repetition-penalty", 1.0, "Multiplies the log-probability of the last 256 tokens.")
-@_number("--presence-penalty", 0.0, "Taken off the log-probability of each token generated.")
-@_number("--frequency-penalty", 0.0, "The same, for each time that it was generated.")
+@options.valued("--repetition-penalty", 1.0, "Multiplies the last 256 tokens' log-probabilities.")
+@options.valued("--presence-penalty", 0.0, "Taken off the log-probability of each token generated.")
+@options.valued("--frequency-penalty", 0.0, "The same, for each time that it was generated.")
 @_repeated("--ban", "TOKEN", "Never generate this token.")
 @_repeated("--bias", "TOKEN=X", "Add X to this token's log-probability.")
 @_repeated("--stop-token", "TOKEN", "End at this token.")
@@ -71,8 +56,8 @@ def _number(flag: str, default: float, text: str) -> options.Decorator:
 )
 @click.option("--beams", type=options.BATCH, help="Search with this many beams; don't sample.")
 @click.option("--save-state", type=options.PATH, help="Save the stream at the end.")
-@bytes_option
-@stream_options
+@context.bytes_option
+@context.stream_options
 @json_option
 def generate(bundle: Path, **flags: Any) -> None:
     """Continue a prompt, printing the new text as it comes, or a batch of prompts."""
@@ -85,32 +70,27 @@ def generate(bundle: Path, **flags: Any) -> None:
     files = [TextFile(path, exact=given.exact, prompt=True) for path in given.prompt_file]
     prompts = [*given.prompt, *files, *given.prompt_ids]
     _check_usage(given, len(prompts))
-    sampler, opened = (
-        Sampler(given.temperature, given.top_k, given.top_p, given.seed),
-        Bundle(bundle),
-    )
+    sampler = Sampler(given.temperature, given.top_k, given.top_p, given.seed)
+    opened = Bundle(bundle)
     tokenizer = None if given.prompt_ids else opened.tokenizer
     stop = [re.sub(r"\\([nt\\])", lambda m: _ESCAPES[m[1]], text) for text in given.stop]
     if stop and not tokenizer:
         raise click.UsageError("--stop works on text, and this output is ids; use --stop-token.")
     count, controls = given.max_tokens, _controls(given, as_ids=not tokenizer)
     check_destinations({"--save-state": given.save_state}, opened, given.prompt_file)
-    model = load_model(opened, flags)
+    model = context.load_model(opened, flags)
 
-    def describe(completion: Completion) -> dict[str, Any]:
-        return _describe(completion, tokenizer, controls.log_probs is not None)
+    describe = partial(_describe, tokenizer, controls.log_probs is not None)
 
     outputs: list[Iterable[Token]]
     if len(prompts) > 1:
         raw = given.raw if tokenizer else False
         found = model.complete(prompts, count, sampler, stop, controls=controls, raw=raw)
-        print_notes(opened, sum(each.unknown for each in found))
-        outputs, report = (
-            [each.tokens for each in found],
-            {"completions": list(map(describe, found))},
-        )
+        context.print_notes(opened, sum(each.unknown for each in found))
+        outputs = [each.tokens for each in found]
+        report = {"completions": list(map(describe, found))}
     else:
-        stream, report = open_stream(model, given.load_state, given.raw), {}
+        stream, report = context.open_stream(model, given.load_state, given.raw), {}
         stream.feed(prompts[0] if prompts else [])
         stream.next_token()
         read = stream.tokens_seen, stream.unknown_words
@@ -120,12 +100,9 @@ def generate(bundle: Path, **flags: Any) -> None:
             report = {"beams": [describe(each) | {"log_prob": each.log_prob} for each in found]}
             stream.feed(found[0].ids)
         else:
-            outputs = [
-                stream.generate_tokens(
-                    count, sampler, stop, controls=controls, text=bool(tokenizer)
-                )
-            ]
-        print_notes(opened, stream.unknown_words)
+            text = bool(tokenizer)
+            outputs = [stream.generate_tokens(count, sampler, stop, controls=controls, text=text)]
+        context.print_notes(opened, stream.unknown_words)
         if given.as_json:
             report = describe(Completion(list(outputs[0]), *read)) | report
     if given.as_json:
@@ -148,9 +125,7 @@ def _check_usage(given: SimpleNamespace, prompts: int) -> None:
         raise click.UsageError('Standard input can be read once; give "-" once.')
     sampling = given.temperature not in (0, 1) or given.top_k or given.top_p != 1
     if given.beams and (sampling or given.seed is not None):
-        raise click.UsageError(
-            "--beams doesn't sample; drop --temperature, --top-k, --top-p and --seed."
-        )
+        raise click.UsageError("--beams doesn't sample; drop the flags for sampling.")
     if given.logprobs is not None and not given.as_json:
         raise click.UsageError("--logprobs needs --json.")
 
@@ -175,9 +150,7 @@ def _controls(given: SimpleNamespace, as_ids: bool) -> Controls:
     )
 
 
-def _describe(
-    completion: Completion, tokenizer: Tokenizer | None, log_probs: bool
-) -> dict[str, Any]:
+def _describe(tokenizer: Tokenizer | None, scored: bool, completion: Completion) -> dict[str, Any]:
     def entry(token: int, log_prob: float | None) -> dict[str, Any]:
         named = {"token": tokenizer.token_of(token)} if tokenizer else {}
         return {"id": token, **named, "log_prob": log_prob}
@@ -189,7 +162,7 @@ def _describe(
         "tokens": len(tokens),
         "prompt_tokens": completion.prompt_tokens,
         "finish_reason": completion.finish_reason,
-        **({"logprobs": list(each)} if log_probs else {}),
+        **({"logprobs": list(each)} if scored else {}),
     }
 
 

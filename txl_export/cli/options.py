@@ -140,3 +140,8 @@ checkpoint_options = combined(
         help="One config value, such as activation=gelu; repeatable.",
     ),
 )
+
+
+def valued(flag: str, default: Any, text: str) -> Decorator:
+    """Returns an option that takes its type from its default, and shows that default."""
+    return click.option(flag, default=default, show_default=True, help=text)

@@ -18,39 +18,15 @@ from txl_export.cli.output import json_option, print_fields, print_json, size
     help="python takes text and generates; native serves the graph itself.  "
     "[default: python for a language model]",
 )
-@click.option("--name", default="txl", show_default=True, help="The model's name on the server.")
-@click.option(
-    "--host",
-    default="127.0.0.1",
-    show_default=True,
-    help="The address that the printed command listens on. The server has no authentication.",
-)
+@options.valued("--name", "txl", "The model's name on the server.")
+@options.valued("--host", "127.0.0.1", "The address that the printed command listens on.")
 @options.engine_option
 @click.option("--gpu", is_flag=True, help="Run the ONNX graph on a GPU.")
-@click.option(
-    "--max-batch", type=int, help="Requests in one batch.  [default: 16, or the engine's limit]"
-)
-@click.option(
-    "--max-streams", type=int, default=256, show_default=True, help="Streams open at once."
-)
-@click.option(
-    "--idle-seconds",
-    type=int,
-    default=300,
-    show_default=True,
-    help="Free a stream after this long without a request.",
-)
-@click.option(
-    "--threads",
-    type=int,
-    default=0,
-    help="CPU threads for the Python form.  [default: one for each core]",
-)
-@click.option(
-    "--streaming",
-    is_flag=True,
-    help="Send generated text as it comes. Clients must then use gRPC's stream_infer.",
-)
+@click.option("--max-batch", type=int, help="Requests in a batch.  [default: 16, or the engine's]")
+@options.valued("--max-streams", 256, "Streams open at once.")
+@options.valued("--idle-seconds", 300, "Free a stream after this long without a request.")
+@options.valued("--threads", 0, "CPU threads; 0 is one for each core.")
+@click.option("--streaming", is_flag=True, help="Send text as it comes, over gRPC's stream_infer.")
 @options.force_option
 @json_option
 def package(bundle: Path, output: Path, as_json: bool, **choices: Any) -> None:

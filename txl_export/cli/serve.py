@@ -7,24 +7,14 @@ from urllib.parse import urlsplit
 
 import click
 
-from txl_export.cli import options
-from txl_export.cli.context import load_model, print_notes
+from txl_export.cli import context, options
 from txl_export.cli.output import note, printable
-
-_LIMITS = {
-    "max_batch": "Completions that run at once, each with a memory of its own.  [default: 32]",
-    "max_queue": "Completions that may wait beyond those.  [default: 256]",
-    "max_tokens": "Tokens that one request may read and generate.  [default: 65536]",
-    "max_sessions": "Sessions open at once, each with a memory of its own.  [default: 32]",
-    "idle_seconds": "A session is forgotten after this long unused.  [default: 600]",
-    "drain_seconds": "How long requests may go on after SIGTERM.  [default: 30]",
-}
 
 
 @click.command()
 @options.bundle_argument
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", default=8000, show_default=True, help="The port; 0 is any free one.")
+@options.valued("--host", "127.0.0.1", "The address to listen on.")
+@options.valued("--port", 8000, "The port to listen on; 0 is any free one.")
 @click.option(
     "--api-key",
     envvar="TXL_API_KEY",
@@ -32,12 +22,12 @@ _LIMITS = {
     help="Require this bearer token. Other users can see a flag, so prefer the variable.",
 )
 @click.option("--name", help="The model's name in replies.  [default: the bundle's folder]")
-@options.combined(
-    *(
-        click.option(f"--{key.replace('_', '-')}", type=int, help=text)
-        for key, text in _LIMITS.items()
-    )
-)
+@options.valued("--max-batch", 32, "Completions or inputs that run at once, each with a memory.")
+@options.valued("--max-queue", 256, "Completions or inputs that may wait beyond those.")
+@options.valued("--max-tokens", 65_536, "Tokens that one request may read and generate.")
+@options.valued("--max-sessions", 32, "Sessions open at once, each with a memory.")
+@options.valued("--idle-seconds", 600, "A session is forgotten after this long unused.")
+@options.valued("--drain-seconds", 30, "How long requests may go on after SIGTERM.")
 @options.segment_option
 @options.raw_option
 @options.backend_options
@@ -45,14 +35,14 @@ def serve(bundle: Path, host: str, port: int, api_key: str | None, **flags: Any)
     """Serve a bundle over HTTP, until SIGTERM or Ctrl-C."""
     from txl_export.serving import http
 
-    caps = http.ServerLimits(**{key: flags[key] for key in _LIMITS if flags[key] is not None})
-    model, name, raw = load_model(bundle, flags), flags["name"], flags["raw"]
+    caps = http.ServerLimits(**{key: flags[key] for key in vars(http.ServerLimits())})
+    model, name, raw = context.load_model(bundle, flags), flags["name"], flags["raw"]
 
     def ready(url: str) -> None:
         click.echo(printable(f"Serving {bundle} on {model.backend.name} at {url}"))
         if not api_key and not ipaddress.ip_address(urlsplit(url).hostname or "").is_loopback:
             note("Note: Whoever can reach this address can use the model; set TXL_API_KEY.")
-        print_notes(model.bundle)
+        context.print_notes(model.bundle)
 
     http.serve(
         model, host=host, port=port, api_key=api_key, name=name, raw=raw, caps=caps, ready=ready

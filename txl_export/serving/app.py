@@ -6,11 +6,11 @@ import asyncio
 import hmac
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import prometheus_client as prometheus
 from aiohttp import web
@@ -20,78 +20,50 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from txl_export import limits
 from txl_export.errors import InputError
 from txl_export.serving.completions import CompletionBody, Exchange, Waker, describe_error
-from txl_export.serving.sessions import Refusal, Session, Sessions, check_tokens
+from txl_export.serving.routes import Routes
+from txl_export.serving.sessions import Refusal, Session, Sessions
 from txl_export.storage.jsonfile import from_json, parse_json
-from txl_export.streams import Model, Stream
-from txl_export.streams.files import Candidates
-from txl_export.streams.inputs import Encoded
+from txl_export.streams import Model
 from txl_export.streams.scheduler import Scheduler
-from txl_export.streams.stream import report_suggestions
 
 if TYPE_CHECKING:
     from txl_export.serving.http import ServerLimits
-
-Result = TypeVar("Result")
 
 MAX_BODY_BYTES, BODY_SECONDS = 2 * 2**20, 30
 
 _QUICK_BYTES = 2048  # a body this small is prepared in less time than a change of thread takes
 _CLIENT_LEFT = 499
-
-
-@dataclass(frozen=True)
-class _Tokenize:
-    prompt: str = ""
-    add_special_tokens: bool = False  # there are none to add
-
-
-@dataclass(frozen=True)
-class _Detokenize:
-    tokens: list[int] = field(default_factory=list)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Rescore(Candidates):
-    lm_weight: float = 1.0
-    length_bonus: float = 0.0
-    session: str | None = None
-
-
-@dataclass(frozen=True)
-class _Suggest:
-    prompt: str = ""
-    k: int = 5
-    complete: bool = False
-    session: str | None = None
+_LOWER = "lower --max-batch or --max-sessions"
+_NO_ROUTE = "there is no such path, nor a chat API; use /v1/completions, and end base_url with /v1"
+_ERROR_TYPES = {400: "Empty", 422: "Validation", 429: "Overloaded", 503: "Unhealthy"}
 
 
 class Server:
     def __init__(
         self, model: Model, name: str, api_key: str | None, raw: bool | None, caps: ServerLimits
     ) -> None:
-        model.check_language_model()
-        model.bundle.verify()  # a damaged file should stop the start, not fail a request later
-        states = caps.max_batch + caps.max_sessions
-        needed, remedy = (
-            states * model.backend.pool.state_bytes,
-            "lower --max-batch or --max-sessions",
-        )
-        limits.check_fits(f"the state of {states:,} streams", needed, remedy)
-        self._model, self._name, self._key, self._raw, self.caps = model, name, api_key, raw, caps
-        self.scheduler, self._waker = Scheduler(model, caps.max_batch), Waker()
+        self.model, self.name, self._key, self.raw, self.caps = model, name, api_key, raw, caps
+        self.routes, generates = Routes(self), model.backend.contract.output == "log_probs"
+        # What is wrong with the model should stop the start, not fail a request later.
+        model.bundle.verify()
+        if model.backend.contract.input != "tokens":
+            raise InputError("this model reads vectors, not text; use txl-export run or package")
+        if not generates:
+            _ = self.routes.predictor
+        states = caps.max_batch + caps.max_sessions * generates
+        needed = states * model.backend.pool.state_bytes
+        limits.check_fits(f"the state of {states:,} streams", needed, _LOWER)
+        self.scheduler, self.waker = Scheduler(model, caps.max_batch), Waker()
         self.worker = ThreadPoolExecutor(1)  # for the model's work that isn't the scheduler's
         self.sessions = Sessions(caps.max_sessions, caps.idle_seconds)
         self._started, self.in_hand, self.draining = int(time.time()), 0, False
-        self._registry = registry = prometheus.CollectorRegistry()
-        about = "Requests answered; 499 is a client that left."
-        self._requests = prometheus.Counter(
-            "txl_requests", about, ["route", "status"], registry=registry
-        )
-        self._seconds = prometheus.Histogram(
-            "txl_request_seconds", "Time to answer.", ["route"], registry=registry
-        )
-        prometheus.ProcessCollector(registry=registry)
-        registry.register(self)
+        self._registry = prometheus.CollectorRegistry()
+        about, labels = "Requests answered; 499 is a client that left.", ["route", "status"]
+        self._requests = prometheus.Counter("txl_requests", about, labels, registry=None)
+        about, labels = "Time to answer.", ["route"]
+        self._seconds = prometheus.Histogram("txl_request_seconds", about, labels, registry=None)
+        for each in self._requests, self._seconds, prometheus.ProcessCollector(registry=None), self:
+            self._registry.register(each)
 
     def collect(self) -> Iterator[Metric]:
         scheduler, total, gauge = self.scheduler, CounterMetricFamily, GaugeMetricFamily
@@ -101,28 +73,28 @@ class Server:
         yield gauge("txl_running", "Choices being run.", scheduler.running)
         yield gauge("txl_waiting", "Choices in the queue.", scheduler.waiting)
         yield gauge("txl_sessions", "Open sessions.", len(self.sessions))
-        yield gauge("txl_slots", "Memories in the pool.", len(self._model.backend.pool))
+        yield gauge("txl_slots", "Memories in the pool.", len(self.model.backend.pool))
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
         app.on_response_prepare.append(self._allow_pages)
-        for method, path, handler in (
-            ("GET", "/health", self._health),
-            ("GET", "/metrics", self._report),
-            ("GET", "/v1/models", self._describe_model),
-            ("GET", "/v1/models/{name}", self._describe_model),
-            ("POST", "/v1/completions", self._complete),
-            ("POST", "/v1/rescore", self._rescore),
-            ("POST", "/v1/suggest", self._suggest),
-            ("POST", "/v1/sessions", self._session),
-            ("GET", "/v1/sessions/{id}", self._session),
-            ("DELETE", "/v1/sessions/{id}", self._session),
-            # vLLM's three, by which lm-eval learns a server's tokens.
-            ("POST", "/tokenize", self._tokenize),
-            ("POST", "/detokenize", self._detokenize),
-            ("GET", "/tokenizer_info", self._describe_tokenizer),
-        ):
-            app.router.add_routes([web.route(method, path, handler)])
+        routes, get, post = self.routes, app.router.add_get, app.router.add_post
+        get("/health", self._health)
+        get("/metrics", self._report)
+        get("/tokenizer_info", self._describe_tokenizer)
+        get("/v1/models", self._describe_model)
+        get("/v1/models/{name}", self._describe_model)
+        post("/v1/completions", self._complete)
+        post("/v1/sessions", self._session)
+        get("/v1/sessions/{id}", self._session)
+        app.router.add_delete("/v1/sessions/{id}", self._session)
+        post("/v1/rescore", partial(self._call, routes.rescore))
+        post("/v1/suggest", partial(self._call, routes.suggest))
+        post("/v1/embeddings", partial(self._call, routes.embed))
+        post("/predict", partial(self._call, routes.predict))
+        post("/rerank", partial(self._call, routes.rerank))
+        post("/tokenize", partial(self._call, routes.tokenize))
+        post("/detokenize", partial(self._call, routes.detokenize))
         return app
 
     @web.middleware
@@ -139,11 +111,8 @@ class Server:
             if route != "/health":
                 self._check_access(request)
             if isinstance(request.match_info.http_exception, web.HTTPNotFound):
-                remedy = "use /v1/completions, and end the client's base_url with /v1"
-                raise Refusal(
-                    404, "unknown_url", f"there is no such path, nor a chat API; {remedy}"
-                )
-            with self._room_for(request.method == "POST"):
+                raise Refusal(404, "unknown_url", _NO_ROUTE)
+            with self._in_hand(request.method == "POST"):
                 reply = await handler(request)
             response = reply if isinstance(reply, web.StreamResponse) else web.json_response(reply)
             status = response.status
@@ -151,6 +120,10 @@ class Server:
             response = web.Response(status=status)
         except Exception as error:
             status, body = describe_error(error)
+            if route in ("/predict", "/rerank"):  # text-embeddings-inference has its own form
+                status = 422 if status == 400 and body["error"]["code"] != "empty" else status
+                kind = _ERROR_TYPES.get(status, "Backend")
+                body = {"error": body["error"]["message"], "error_type": kind}
             headers = {"Retry-After": "1"} if status == 429 else {}
             response = web.json_response(body, status=status, headers=headers)
         finally:
@@ -177,14 +150,15 @@ class Server:
             for name, value in {"Origin": "*", "Methods": "*", "Headers": asked}.items():
                 response.headers[f"Access-Control-Allow-{name}"] = value
 
+    def room_for(self, count: int) -> AbstractContextManager[None]:
+        """Counts a request's inputs or choices as in hand. The request itself counts as the first."""
+        if count > (most := self.caps.max_batch + self.caps.max_queue):
+            raise InputError(f"this request is over the limit of {most} inputs; send fewer")
+        return self._in_hand(count - 1)
+
     @contextmanager
-    def _room_for(self, count: int, asked: int = 0) -> Iterator[None]:
-        most = self.caps.max_batch + self.caps.max_queue
-        if asked > most:
-            raise InputError(
-                f"this request is over the limit of {most} inputs or choices; send fewer"
-            )
-        if self.in_hand + count > most:
+    def _in_hand(self, count: int) -> Iterator[None]:
+        if self.in_hand + count > (most := self.caps.max_batch + self.caps.max_queue):
             raise Refusal(429, "queue_full", f"the queue of {most} is full; try again soon")
         self.in_hand += count
         try:
@@ -192,50 +166,28 @@ class Server:
         finally:
             self.in_hand -= count
 
+    async def _call(self, route: Callable[..., Awaitable[Any]], request: web.Request) -> Any:
+        return await from_json(route, await _read(request))
+
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = await _read(request, CompletionBody)
-        count = len(body.prompts) * body.n
+        self.model.check_language_model()
+        body = from_json(CompletionBody, await _read(request))
         session = Session() if body.session is None else self.sessions.find(body.session)
         if session.requests:
             raise Refusal(409, "session_busy", "this session is in another request; wait for it")
-        with self._room_for(count - 1, count):
+        with self.room_for(len(body.prompts) * body.n):
             session.requests.append(request)
             try:
-                settings = self._model, self._raw, self.caps.max_tokens, body, session
-                exchange = await _prepare(request, lambda: Exchange(*settings))
-                return await exchange.answer(
-                    request, self._name, self.scheduler.submit, self._waker
-                )
+                exchange = await _prepare(request, Exchange, self, body, session)
+                return await exchange.answer(request)
             finally:
                 session.requests.clear()
                 session.used_at = time.monotonic()
 
-    async def _rescore(self, request: web.Request) -> Any:
-        body = await _read(request, _Rescore)
-        await _prepare(request, lambda: self._encode(body.context, *body.candidates))
-        ranking = await self._after(
-            body.session, lambda s: body.rank(s, body.lm_weight, body.length_bonus)
-        )
-        return ranking.to_dict()
-
-    async def _suggest(self, request: web.Request) -> Any:
-        body = await _read(request, _Suggest)
-        await _prepare(request, lambda: self._encode(body.prompt))
-        return await self._after(
-            body.session, lambda s: report_suggestions(s, body.prompt, body.k, body.complete)
-        )
-
-    async def _after(self, key: str | None, work: Callable[[Stream], Result]) -> Result:
-        """Runs work that changes no stream: on a session's, or on a fresh one."""
-        session = Session() if key is None else self.sessions.find(key)
-        session.used_at, cursor = time.monotonic(), session.cursor
-        future = self.worker.submit(lambda: work(Stream(cursor or self._model.cursor(self._raw))))
-        return await asyncio.wrap_future(future)
-
     async def _session(self, request: web.Request) -> Any:
         key = request.match_info.get("id") or f"sess-{secrets.token_urlsafe(24)}"
         if request.method == "POST":
-            await _read(request, _Empty)
+            from_json(self.model.check_language_model, await _read(request))  # it takes no keys
             self.sessions.open(key)
         cursor = self.sessions.find(key).cursor
         if request.method == "DELETE":
@@ -244,35 +196,14 @@ class Server:
         return {"id": key, "object": "session", "tokens_seen": cursor.slot.seen if cursor else 0}
 
     async def _describe_model(self, request: web.Request) -> Any:
-        own = {"id": self._name, "object": "model", "created": self._started}
-        own |= {"owned_by": "txl-export", "backend": self._model.backend.name}
-        if request.match_info.get("name", self._name) != self._name:
-            raise Refusal(404, "model_not_found", f"this server's one model is {self._name!r}")
+        own = {"id": self.name, "object": "model", "created": self._started}
+        own |= {"owned_by": "txl-export", "backend": self.model.backend.name}
+        if request.match_info.get("name", self.name) != self.name:
+            raise Refusal(404, "model_not_found", f"this server's one model is {self.name!r}")
         return own if request.match_info else {"object": "list", "data": [own]}
 
-    async def _tokenize(self, request: web.Request) -> Any:
-        body = await _read(request, _Tokenize)
-        (found,) = await _prepare(request, lambda: self._encode(body.prompt))
-        ids = found.inputs.tolist()
-        return {"tokens": ids, "count": len(ids), "unknown_words": found.unknown}
-
-    async def _detokenize(self, request: web.Request) -> Any:
-        body, decode = await _read(request, _Detokenize), self._model.tokenizer.decode
-        text = await _prepare(
-            request, lambda: decode(self._encode(body.tokens)[0].inputs, raw=self._raw)
-        )
-        return {"prompt": text}
-
-    def _encode(self, *pieces: Any) -> list[Encoded]:
-        """Encodes a request's texts, or refuses them as soon as they pass the limit."""
-        found, count, most = [], 0, self.caps.max_tokens
-        for piece in pieces:
-            found.append(self._model.encode(piece, self._raw, most=most))
-            check_tokens(count := count + max(len(found[-1].inputs), 1), most)
-        return found
-
     async def _describe_tokenizer(self, request: web.Request) -> Any:
-        tokenizer = self._model.tokenizer
+        tokenizer = self.model.tokenizer
         start = None if tokenizer.start is None else tokenizer.token_of(tokenizer.start)
         return {"bos_token": start, "eos_token": tokenizer.line_end}
 
@@ -284,32 +215,22 @@ class Server:
         return web.Response(body=prometheus.generate_latest(self._registry), headers=headers)
 
 
-@dataclass
-class _Empty:
-    pass
-
-
-async def _read(request: web.Request, kind: type[Result]) -> Result:
+async def _read(request: web.Request) -> dict[str, Any]:
     if (request.content_length or 0) > MAX_BODY_BYTES:
-        limit = f"{MAX_BODY_BYTES // 2**20} MiB"
-        raise Refusal(
-            413, "too_large", f"the body is over the limit of {limit}; send less at a time"
-        )
+        raise Refusal(413, "too_large", f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less")
     # Not asyncio.wait_for, which can swallow the cancellation that says that the client has left.
     late = Refusal(408, "too_slow", f"the body took over {BODY_SECONDS} s; send it again")
     timer = asyncio.get_running_loop().call_later(BODY_SECONDS, request.content.set_exception, late)
     try:
-        data = await request.read()
+        data = await request.read() or b"{}"
     finally:
         timer.cancel()
-    values = await _prepare(
-        request, lambda: parse_json(data or b"{}", "the request", "send one object")
-    )
+    values = await _prepare(request, parse_json, data, "the request", "send one JSON object")
     # A server has one model, so any name will do.
-    return from_json(kind, {key: v for key, v in values.items() if key not in ("model", "user")})
+    return {key: value for key, value in values.items() if key not in ("model", "user")}
 
 
-async def _prepare(request: web.Request, work: Callable[[], Result]) -> Result:
+async def _prepare(request: web.Request, work: Callable[..., Any], *arguments: Any) -> Any:
     """Leaves the event loop free while it works on a large body."""
     is_quick = request.content.total_bytes <= _QUICK_BYTES
-    return work() if is_quick else await asyncio.to_thread(work)
+    return work(*arguments) if is_quick else await asyncio.to_thread(work, *arguments)

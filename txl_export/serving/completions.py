@@ -10,18 +10,21 @@ import re
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
 from txl_export import limits
 from txl_export.errors import InputError, TxlError, UnavailableError
 from txl_export.serving.sessions import JobOptions, Refusal, Session
-from txl_export.streams import Completion, Model, Token
+from txl_export.streams import Completion, Token
 from txl_export.streams.generation import decoder_after
 from txl_export.streams.scheduler import Job
+
+if TYPE_CHECKING:
+    from txl_export.serving.app import Server
 
 MAX_CHOICES, MAX_LOGPROBS = 128, 5
 
@@ -83,37 +86,30 @@ class Waker:
 class Exchange:
     """Runs a request's jobs. A session's request runs on a copy, which it keeps only on success."""
 
-    def __init__(
-        self, model: Model, raw: bool | None, most: int, body: CompletionBody, session: Session
-    ) -> None:
-        self._tokenizer, self._raw = model.bundle.tokenizer, raw
-        self._body, self._session, after = body, session, session.cursor
+    def __init__(self, server: Server, body: CompletionBody, session: Session) -> None:
+        model, raw, most, after = server.model, server.raw, server.caps.max_tokens, session.cursor
+        self._server, self._body, self._session = server, body, session
+        self._tokenizer = model.bundle.tokenizer
         self._recent = list(after.recent) if after else []
-        start = after.fork if after else lambda: model.cursor(raw)
-        pieces = [prompt or [] for prompt in body.prompts]
-        self._jobs = body.jobs(
-            model, pieces, after, start, most, raw=raw, n=body.n, log_probs=body.logprobs
-        )
+        self._jobs = body.jobs(model, [prompt or [] for prompt in body.prompts], after, raw, most)
         for job in self._jobs:
             job.resumes = body.session is not None
             if body.echo and body.logprobs is not None:
                 job.want = "log_probs" if body.logprobs else "nll"
         self._sent = dict.fromkeys(range(len(self._jobs)), 0)  # tokens, of each unfinished choice
-        self._echoed: dict[int, str] = {}
+        self._echoed: dict[int, int] = {}  # characters
 
-    async def answer(
-        self, request: web.Request, name: str, submit: Callable[[list[Job]], None], waker: Waker
-    ) -> web.StreamResponse:
+    async def answer(self, request: web.Request) -> web.StreamResponse:
         loop, transport, news = asyncio.get_running_loop(), request.transport, asyncio.Event()
-        head = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion"}
-        head |= {"created": int(time.time()), "model": name}  # type: ignore[dict-item]
+        head: Any = {"id": f"cmpl-{secrets.token_hex(12)}", "object": "text_completion"}
+        head |= {"created": int(time.time()), "model": self._server.name}
 
         def has_left() -> bool:
             return not self._jobs or transport is None or transport.is_closing()
 
         def wake(job: Job) -> None:
             if self._jobs:
-                waker.set(loop, news)
+                self._server.waker.set(loop, news)
 
         async def take() -> list[dict[str, Any]]:
             """Waits for parts to send. Without `stream`, there are none until every job is done."""
@@ -129,12 +125,9 @@ class Exchange:
             return await asyncio.to_thread(self._parts) if self._body.echo else self._parts()
 
         for job in self._jobs:
-            job.on_end, job.on_token, job.abandoned = (
-                wake,
-                wake if self._body.stream else None,
-                has_left,
-            )
-        submit(self._jobs)
+            job.on_token = wake if self._body.stream else None
+            job.on_end, job.abandoned = wake, has_left
+        self._server.scheduler.submit(self._jobs)
         try:
             if not self._body.stream:
                 while not (choices := await take()):
@@ -180,9 +173,7 @@ class Exchange:
             text, echo = self._echo(index, jobs[index]) if body.echo and not sent else ("", [])
             part = {"index": index, "text": text + new.text, "token_ids": new.ids, "logprobs": None}
             if body.logprobs is not None:
-                part["logprobs"] = self._log_probs(
-                    echo, new.tokens, len(self._echoed.get(index, ""))
-                )
+                part["logprobs"] = self._log_probs(echo, new.tokens, self._echoed.get(index, 0))
             parts.append(part | {"finish_reason": new.finish_reason if done else None})
             self._sent[index] += len(new.tokens)
             if done:
@@ -191,11 +182,11 @@ class Exchange:
 
     def _echo(self, index: int, job: Job) -> tuple[str, list[Token]]:
         text, ids = self._body.prompts[index // self._body.n], job.prompt.inputs.tolist()
-        pieces = [""] * len(ids)
+        pieces, raw = [""] * len(ids), self._server.raw
         if self._tokenizer:
-            pieces = list(map(decoder_after(self._tokenizer, self._recent, self._raw).feed, ids))
-        text = self._echoed[index] = text if isinstance(text, str) else "".join(pieces)
-        losses = (-job.nll()).tolist()
+            pieces = list(map(decoder_after(self._tokenizer, self._recent, raw).feed, ids))
+        text = text if isinstance(text, str) else "".join(pieces)
+        self._echoed[index], losses = len(text), (-job.nll()).tolist()
         log_probs = [None] * (len(ids) - len(losses)) + losses  # a stream's first token has none
         tops = [()] * (len(ids) - len(job.tops)) + job.tops
         return text, list(map(Token, ids, pieces, _offsets(text, pieces), log_probs, tops))

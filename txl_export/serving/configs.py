@@ -1,173 +1,108 @@
 """config.pbtxt for Triton Inference Server."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from txl_export.bundle.contract import NEW, Contract, TensorSpec
+from txl_export.bundle.contract import BATCH, LENGTH, NEW, Contract, TensorSpec
 from txl_export.tensorrt.manifest import EngineManifest
 
-# The Python form's tensors, by name: the type and the size, where -1 is any.
-_INPUTS = {"text": ("string", 1), "ids": ("int64", -1), "options": ("string", 1)}
-_OUTPUTS = {"nll": ("float32", -1), "generated_ids": ("int64", -1), "generated_text": ("string", 1)}
-_OUTPUTS |= {"unknown_words": ("int64", 1)}
-_TYPES = {
-    "float32": "FP32",
-    "float16": "FP16",
-    "bfloat16": "BF16",
-    "int64": "INT64",
-    "string": "STRING",
-}
+# The Python form's tensors: a name, a type and a size.
+_INPUTS = ("text", "string", 1), ("ids", "int64", LENGTH), ("options", "string", 1)
+_OUTPUTS = (
+    ("nll", "float32", LENGTH),
+    ("generated_ids", "int64", LENGTH),
+    ("generated_text", "string", 1),
+    ("unknown_words", "int64", 1),
+)
 _QUEUE = {"max_queue_delay_microseconds": 200}
 # The server parks a stream that finds no slot, without a word, and a refused stream keeps its slot
 # until it ends or idles. With slots to spare, a stream over the cap gets the model's error instead.
 _SPARE_SLOTS = 16_384
-_WITHOUT_TF32 = {  # fp32 means fp32
-    "execution_accelerators": {
-        "gpu_execution_accelerator": {
-            "name": "cuda",
-            "parameters": {"key": "use_tf32", "value": "0"},
-        }
-    }
-}
+_WITHOUT_TF32 = {"name": "cuda", "parameters": {"key": "use_tf32", "value": "0"}}  # fp32 means fp32
+_ENUMS = ("data_type", "kind")  # fields whose values are written without quotes
 
 
-@dataclass(frozen=True)
-class Batching:
+class Batching(NamedTuple):
     max_batch: int
     max_streams: int
     idle_seconds: int
 
 
-class _Enum(str):
-    """A name that is written without quotes."""
-
-
-def onnx_config(name: str, contract: Contract, batching: Batching, gpu: bool, threads: int) -> str:
-    return _text(
-        {
-            "name": name,
-            "backend": "onnxruntime",
-            **_stateful(contract.inputs, contract.outputs, batching),
-            "instance_group": {"count": 1, "kind": _Enum("KIND_GPU" if gpu else "KIND_CPU")},
-            "optimization": [_WITHOUT_TF32] if gpu else [],
-            "parameters": _parameters({"intra_op_thread_count": threads} if threads else {}),
-        }
-    )
-
-
-def engine_config(name: str, engine: EngineManifest, batching: Batching) -> str:
-    # Unless they are listed, the server uses only an engine's first profile.
-    profiles = [str(index) for index in range(len(engine.profiles))]
-    return _text(
-        {
-            "name": name,
-            "backend": "tensorrt",
-            **_stateful(engine.inputs, engine.outputs, batching),
-            "instance_group": {"count": 1, "kind": _Enum("KIND_GPU"), "profile": profiles},
-        }
-    )
-
-
-def _stateful(
-    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batching: Batching
-) -> dict[str, Any]:
+def native_config(
+    name: str, graph: Contract | EngineManifest, batching: Batching, gpu: bool, threads: int
+) -> str:
     """The server's sequence batcher holds every input that has a `new_` output as state."""
-    produced = {spec.name for spec in outputs}
-    states = [spec for spec in inputs if NEW + spec.name in produced]
-    sequences = _sequences(batching, batching.max_streams)
-    sequences["state"] = [
-        {
-            "input_name": spec.name,
-            "output_name": NEW + spec.name,
-            **_form(spec.dtype, spec.shape[1:]),
-            # Without this, a new stream would start from whatever the buffer held.
-            "initial_state": {
-                "name": "zeros",
-                **_form(spec.dtype, spec.shape[1:]),
-                "zero_data": True,
-            },
-        }
+    produced = {spec.name for spec in graph.outputs}
+    states = [spec for spec in graph.inputs if NEW + spec.name in produced]
+    config = _common(name, batching, {"intra_op_thread_count": threads} if threads else {})
+    config["input"] = [_tensor(spec) for spec in graph.inputs if spec not in states]
+    config["output"] = [_tensor(spec) for spec in graph.outputs if not spec.name.startswith(NEW)]
+    config["sequence_batching"]["state"] = [
+        # Without an initial state, a new stream would start from whatever the buffer held.
+        {"input_name": spec.name, "output_name": NEW + spec.name, **_form(spec)}
+        | {"initial_state": {"name": "zeros", **_form(spec), "zero_data": True}}
         for spec in states
     ]
-    return {
-        "max_batch_size": batching.max_batch,
-        "input": [
-            {"name": s.name, **_form(s.dtype, s.shape[1:])} for s in inputs if s not in states
-        ],
-        "output": [
-            {"name": s.name, **_form(s.dtype, s.shape[1:])}
-            for s in outputs
-            if not s.name.startswith(NEW)
-        ],
-        **({"sequence_batching": sequences} if states else {"dynamic_batching": _QUEUE}),
-    }
+    if not states:
+        config |= {"sequence_batching": [], "dynamic_batching": _QUEUE}
+    if isinstance(graph, EngineManifest):
+        # Unless they are listed, the server uses only an engine's first profile.
+        profiles = [str(index) for index in range(len(graph.profiles))]
+        config["instance_group"] |= {"kind": "KIND_GPU", "profile": profiles}
+        return _text({"backend": "tensorrt"} | config)
+    if gpu:
+        config["instance_group"]["kind"] = "KIND_GPU"
+        accelerators = {"gpu_execution_accelerator": _WITHOUT_TF32}
+        config["optimization"] = {"execution_accelerators": accelerators}
+    return _text({"backend": "onnxruntime"} | config)
 
 
 def python_config(
-    name: str, backend: str, threads: int, batching: Batching, streaming: bool = False
+    name: str, backend: str, threads: int, batching: Batching, streaming: bool
 ) -> str:
-    settings = {
-        "backend": backend,
-        "threads": threads,
-        "max_streams": batching.max_streams,
-        "idle_seconds": batching.idle_seconds,
-    }
-    return _text(
-        {
-            "name": name,
-            "backend": "python",
-            "max_batch_size": batching.max_batch,
-            "input": [
-                {"name": key, **_form(dtype, [size]), "allow_ragged_batch": size < 0}
-                for key, (dtype, size) in _INPUTS.items()
-            ],
-            "output": [
-                {"name": key, **_form(dtype, [size])} for key, (dtype, size) in _OUTPUTS.items()
-            ],
-            "sequence_batching": _sequences(batching, batching.max_streams + _SPARE_SLOTS),
-            "model_transaction_policy": [{"decoupled": True}] if streaming else [],
-            # The streams live in one process, so there must be just one.
-            "instance_group": {"count": 1, "kind": _Enum("KIND_CPU")},
-            "parameters": _parameters(settings),
-        }
+    settings = {"backend": backend, "threads": threads, **batching._asdict()}
+    config = _common(name, batching, settings, _SPARE_SLOTS)
+    inputs, outputs = (
+        [_tensor(TensorSpec(key, dtype, (BATCH, size))) for key, dtype, size in side]
+        for side in (_INPUTS, _OUTPUTS)
     )
+    config["input"] = [each | {"allow_ragged_batch": -1 in each["dims"]} for each in inputs]
+    config |= {"output": outputs, "model_transaction_policy": [{"decoupled": True}] * streaming}
+    return _text({"backend": "python"} | config)
 
 
-def _parameters(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{"key": key, "value": {"string_value": str(value)}} for key, value in settings.items()]
-
-
-def _sequences(batching: Batching, slots: int) -> dict[str, Any]:
+def _common(
+    name: str, batching: Batching, settings: dict[str, Any], spare: int = 0
+) -> dict[str, Any]:
     return {
-        "max_sequence_idle_microseconds": batching.idle_seconds * 1_000_000,
-        "oldest": {"max_candidate_sequences": slots, **_QUEUE},
+        "name": name,
+        "max_batch_size": batching.max_batch,
+        "sequence_batching": {
+            "max_sequence_idle_microseconds": batching.idle_seconds * 1_000_000,
+            "oldest": {"max_candidate_sequences": batching.max_streams + spare, **_QUEUE},
+        },
+        "instance_group": {"count": 1, "kind": "KIND_CPU"},  # the streams live in one process
+        "parameters": [{"key": k, "value": {"string_value": str(v)}} for k, v in settings.items()],
     }
 
 
-def _form(dtype: str, shape: Sequence[int | str]) -> dict[str, Any]:
-    return {
-        "data_type": _Enum(f"TYPE_{_TYPES[dtype]}"),
-        "dims": tuple(-1 if isinstance(n, str) else n for n in shape),
-    }
+def _tensor(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, **_form(spec)}
+
+
+def _form(spec: TensorSpec) -> dict[str, Any]:
+    dtype = spec.dtype.replace("bfloat", "bf").replace("float", "fp").upper()
+    dims = tuple(-1 if isinstance(size, str) else size for size in spec.shape[1:])
+    return {"data_type": f"TYPE_{dtype}", "dims": dims}
 
 
 def _text(message: dict[str, Any], indent: str = "") -> str:
-    """Protocol Buffers' text format. A list is a repeated field, and a tuple is a list of numbers."""
+    """Writes Protocol Buffers' text format. A list is a repeated field, and a tuple holds numbers."""
     lines = []
     for key, values in message.items():
         for value in values if isinstance(values, list) else [values]:
             if isinstance(value, dict):
                 lines.append(f"{indent}{key} {{\n{_text(value, indent + '  ')}{indent}}}\n")
             else:
-                lines.append(f"{indent}{key}: {_scalar(value)}\n")
+                lines.append(f"{indent}{key}: {value if key in _ENUMS else json.dumps(value)}\n")
     return "".join(lines)
-
-
-def _scalar(value: Any) -> str:
-    if isinstance(value, tuple):
-        return str(list(value))
-    if type(value) is str:
-        return json.dumps(value)  # every name is checked to be plain ASCII
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -56,17 +57,13 @@ def serve(
     from txl_export.serving.app import Server
 
     limits.check_range("the port", port, 0, 65_535)
-    if api_key is not None and not (
-        api_key.isascii() and api_key.isprintable() and api_key.strip()
-    ):
+    if api_key is not None and not re.fullmatch(r" *[!-~][ -~]*", api_key):
         raise InputError("the API key is empty or not plain ASCII; give another")
     if not host:
         raise InputError("the host is empty; give an address, such as 0.0.0.0 for all of them")
     name = name or model.bundle.folder.resolve().name
-    server, before = (
-        Server(model, name, api_key, raw, caps or ServerLimits()),
-        sys.getswitchinterval(),
-    )
+    server = Server(model, name, api_key, raw, caps or ServerLimits())
+    before = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         with server.worker, server.scheduler.in_background():

@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +17,7 @@ from txl_export.bundle.integrity import describe_file
 from txl_export.bundle.manifest import holds_only, write_sealed
 from txl_export.errors import InputError
 from txl_export.machine.onnx_runtime import GPU_PRECISIONS
-from txl_export.serving.configs import Batching, engine_config, onnx_config, python_config
+from txl_export.serving.configs import Batching, native_config, python_config
 from txl_export.storage.atomic import new_folder
 from txl_export.streams.registry import default_backend, open_backend
 from txl_export.tensorrt.manifest import MANIFEST as ENGINE_MANIFEST
@@ -54,7 +53,7 @@ def package_repository(
     streaming: bool = False,
     force: bool = False,
 ) -> dict[str, Any]:
-    """The repository holds copies of all that it needs. Returns a description of it.
+    """Writes a repository that holds copies of all that it needs, and returns a description of it.
 
     With `form=None`, a language model gets the Python form, and any other the native one.
     """
@@ -62,15 +61,16 @@ def package_repository(
     built = Engine(Path(engine)) if engine else None
     if built:
         built.check_matches(bundle)
-    if form is None:
-        form = "python" if _reads_and_predicts_tokens(bundle) else "native"
-    _check_form(bundle, built, form, gpu)
+    generates = (bundle.contract.input, bundle.contract.output) == ("tokens", "log_probs")
+    form = form or ("python" if generates else "native")
+    limits.check_choice("the form", form, ("python", "native"))
+    if form == "python" and not generates:
+        raise InputError("only a language model has the Python form; use --form native, or serve")
     if streaming and form != "python":
         raise InputError("only the Python form generates text; drop --streaming")
+    _check_runs(bundle.contract.precision, built, form, gpu)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
-        raise InputError(
-            f"the model name {name!r} can't be a folder and a URL; use letters, digits, - and _"
-        )
+        raise InputError(f"the model name {name!r} must fit a URL; use letters, digits, - and _")
     most = built.max_batch if built else limits.MAX_BATCH
     batching = Batching(
         limits.check_range("max_batch", min(most, 16) if max_batch is None else max_batch, 1, most),
@@ -81,74 +81,49 @@ def package_repository(
         raise InputError("an engine runs on a GPU, so threads mean nothing to it; drop --threads")
     # An empty name leaves the choice to the server, which may not be this kind of machine.
     backend = "tensorrt" if built else "onnxruntime-cuda" if gpu else ""
-    state_bytes = _stream_bytes(bundle, fused=form == "python" and not backend)
-    facts = {
-        "form": form,
-        "name": name,
-        **asdict(batching),
-        "state_bytes": state_bytes,
-    }
+    state_bytes = bundle.contract.state_bytes
+    if form == "python" and not backend and default_backend(bundle) == "fused":
+        state_bytes = open_backend(bundle, threads=1).pool.state_bytes
+    facts = {"form": form, "name": name, **batching._asdict(), "state_bytes": state_bytes}
 
-    # The Python form copies its inputs whole, so it may be packaged again from its own copies.
+    # The Python form copies all of its inputs, so it may be packaged again from its own copies.
     inputs = [] if form == "python" else [bundle.folder, *([built.folder] if built else [])]
-    with new_folder(Path(output), force=force, is_ours=_is_repository, inputs=inputs) as draft:
+    is_ours = lambda folder: holds_only(folder, _MANIFEST, _FORMAT)  # noqa: E731
+    if form == "python":
+        copies = _needed_by_python(bundle, built)
+        config = python_config(name, backend, threads, batching, streaming)
+    elif built:
+        copies = {"model.plan": built.whole_file()}
+        config = native_config(name, built.manifest, batching, gpu, threads)
+    else:
+        copies = {file: bundle.path(file) for file in (files.MODEL, files.WEIGHTS)}
+        config = native_config(name, bundle.contract, batching, gpu, threads)
+    with new_folder(Path(output), force=force, is_ours=is_ours, inputs=inputs) as draft:
         version = draft / name / "1"
-        version.mkdir(parents=True)
+        for target, source in copies.items():
+            # File by file, because copytree would copy a read-only install's permissions too.
+            (version / target).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, version / target)
         if form == "python":
-            _copy_for_python(bundle, built, version)
-            config = python_config(name, backend, threads, batching, streaming)
-        elif built:
-            shutil.copyfile(built.whole_file(), version / "model.plan")
-            config = engine_config(name, built.manifest, batching)
-        else:
-            for file in (files.MODEL, files.WEIGHTS):
-                shutil.copyfile(bundle.path(file), version / file)
-            config = onnx_config(name, bundle.contract, batching, gpu, threads)
+            (version / "model.py").write_text(_ENTRY_POINT, encoding="ascii")
         (draft / name / "config.pbtxt").write_text(config, encoding="ascii")
-        listed = {
-            p.relative_to(draft).as_posix(): describe_file(p)
-            for p in sorted(draft.rglob("*"))
-            if p.is_file()
-        }
+        written = filter(Path.is_file, sorted(draft.rglob("*")))
+        listed = {path.relative_to(draft).as_posix(): describe_file(path) for path in written}
         write_sealed(draft / _MANIFEST, _FORMAT, _FORMAT_VERSION, facts | {"files": listed})
     command = ["tritonserver", f"--model-repository={Path(output).resolve()}"]
     # The server has no authentication, and would otherwise listen on every address.
     command += [f"--{service}-address={host}" for service in ("http", "grpc", "metrics")]
     if form == "native" and (gpu or built):
-        command.append(f"--cuda-memory-pool-byte-size=0:{_pool_bytes(state_bytes, batching)}")
+        # It has two buffers for each state, and moves what its GPU pool can't hold to the host.
+        needed = 2 * state_bytes * (batching.max_streams + batching.max_batch)
+        command.append(f"--cuda-memory-pool-byte-size=0:{_SERVER_POOL_BYTES + needed}")
     return {"path": str(output), **facts, "serve_command": shlex.join(command)}
 
 
-def _is_repository(folder: Path) -> bool:
-    return holds_only(folder, _MANIFEST, _FORMAT)
-
-
-def _stream_bytes(bundle: Bundle, *, fused: bool) -> int:
-    if fused and default_backend(bundle) == "fused":
-        return open_backend(bundle, threads=1).pool.state_bytes
-    return bundle.contract.state_bytes
-
-
-def _pool_bytes(state_bytes: int, batching: Batching) -> int:
-    """The server has two buffers for each state, and moves what its GPU pool can't hold to the host."""
-    return _SERVER_POOL_BYTES + 2 * state_bytes * (batching.max_streams + batching.max_batch)
-
-
-def _reads_and_predicts_tokens(bundle: Bundle) -> bool:
-    return (bundle.contract.input, bundle.contract.output) == ("tokens", "log_probs")
-
-
-def _check_form(bundle: Bundle, engine: Engine | None, form: str, gpu: bool) -> None:
-    contract = bundle.contract
-    if form not in ("python", "native"):
-        raise InputError(f"the form is {form!r}; give python or native")
-    if form == "python" and not _reads_and_predicts_tokens(bundle):
+def _check_runs(precision: str, engine: Engine | None, form: str, gpu: bool) -> None:
+    if form == "python" and gpu and not engine and precision not in GPU_PRECISIONS:
         raise InputError(
-            "the Python form serves scores and text, which this bundle can't give; use --form native"
-        )
-    if form == "python" and gpu and not engine and contract.precision not in GPU_PRECISIONS:
-        raise InputError(
-            f"ONNX Runtime's GPU provider can't run a {contract.precision} bundle; "
+            f"ONNX Runtime's GPU provider can't run a {precision} bundle; "
             "export in fp16, build an engine and give --engine, or drop --gpu"
         )
     if form == "native" and engine and engine.attention == "plugin":
@@ -161,28 +136,18 @@ def _check_form(bundle: Bundle, engine: Engine | None, form: str, gpu: bool) -> 
             "the server's TensorRT backend can't load a TensorRT-RTX engine; "
             "use --form python, or build with the server's release of TensorRT"
         )
-    if form == "native" and not engine and contract.precision == "bf16":
-        raise InputError(
-            "ONNX Runtime can't run a bf16 model.onnx; use --form python, an engine or fp16"
-        )
+    if form == "native" and not engine and precision == "bf16":
+        raise InputError("ONNX Runtime can't run a bf16 model.onnx; use --form python, or fp16")
 
 
-def _copy_for_python(bundle: Bundle, engine: Engine | None, version: Path) -> None:
+def _needed_by_python(bundle: Bundle, engine: Engine | None) -> dict[str, Path]:
     """With the package's source beside it, the model needs little more than NumPy on the server."""
-    (version / "bundle").mkdir()
-    shutil.copyfile(bundle.folder / files.MANIFEST, version / "bundle" / files.MANIFEST)
-    for file in bundle.manifest.files:
-        shutil.copyfile(bundle.path(file), version / "bundle" / file)
-    if engine:
-        (version / "engine").mkdir()
-        for path in (*engine.files.values(), engine.folder / ENGINE_MANIFEST):
-            shutil.copyfile(path, version / "engine" / path.name)
-    package = Path(txl_export.__file__).parent
-    for source in package.rglob("*.py"):
-        # File by file, because copytree would copy a read-only install's permissions too.
-        copy = version / source.relative_to(package.parent)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, copy)
+    root = Path(txl_export.__file__).parents[1]
+    needed = {str(path.relative_to(root)): path for path in (root / "txl_export").rglob("*.py")}
+    needed |= {f"bundle/{name}": bundle.path(name) for name in bundle.manifest.files}
+    needed[f"bundle/{files.MANIFEST}"] = bundle.folder / files.MANIFEST
+    for path in (*engine.files.values(), engine.folder / ENGINE_MANIFEST) if engine else ():
+        needed[f"engine/{path.name}"] = path
     if library_path().exists():
-        shutil.copyfile(library_path(), version / LIBRARY.relative_to(package.parent))
-    (version / "model.py").write_text(_ENTRY_POINT, encoding="ascii")
+        needed[str(LIBRARY.relative_to(root))] = library_path()
+    return needed

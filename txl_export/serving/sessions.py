@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from txl_export.errors import InputError
 from txl_export.streams import Controls, Model, Sampler
@@ -87,23 +87,17 @@ class JobOptions:
     banned: list[int | str] = field(default_factory=list)
     stop_tokens: list[int | str] = field(default_factory=list)
 
+    # Each of these is a key of one server's requests only.
+    n, logprobs, flush = 1, cast(int | None, None), True
+
     def jobs(
-        self,
-        model: Model,
-        pieces: Sequence[Piece],
-        after: Cursor | None,
-        start: Callable[[], Cursor],
-        most: int,
-        *,
-        raw: bool | None = None,
-        n: int = 1,
-        flush: bool = True,
-        log_probs: int | None = None,
+        self, model: Model, pieces: list[Piece], after: Cursor | None, raw: bool | None, most: int
     ) -> list[Job]:
         """Returns `n` jobs for each piece, which follows `after`. Job j has the seed plus j."""
-        stops, controls = self._stops(), self._controls(log_probs)
+        stops, controls, n = self._stops(), self._controls(), self.n
         held, recent = (after.held, list(after.recent)) if after else (NOTHING_HELD, [])
-        jobs, left, flush = [], most, flush or self.max_tokens > 0
+        start = after.fork if after else lambda: model.cursor(raw)
+        jobs, left, flush = [], most, self.flush or self.max_tokens > 0
         for piece in pieces:
             prompt = encode(model.bundle, piece, raw, held, flush=flush, most=left)
             left -= n * (len(prompt.inputs) + self.max_tokens)
@@ -126,7 +120,7 @@ class JobOptions:
             raise InputError(f"the stop strings are over the limit; give {limit}")
         return stops
 
-    def _controls(self, log_probs: int | None) -> Controls:
+    def _controls(self) -> Controls:
         if max(map(len, (self.logit_bias, self.banned, self.stop_tokens))) > _MAX_LISTED:
             raise InputError(f"a list of tokens is over the limit of {_MAX_LISTED:,}; send fewer")
         if not all(re.fullmatch(r"[0-9]{1,9}", token) for token in self.logit_bias):
@@ -138,7 +132,7 @@ class JobOptions:
             bias={int(token): value for token, value in self.logit_bias.items()},
             banned=self.banned,
             stop_tokens=self.stop_tokens,
-            log_probs=log_probs,
+            log_probs=self.logprobs,
         )
 
 

@@ -10,7 +10,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -80,11 +80,10 @@ class StreamService:
 
         The exception is `end`: the server ends that stream whatever the answer, so this does too.
         """
+        look_up = self.sessions.open if request.start else self.sessions.find
         try:
             with self._lock:
-                session = (self.sessions.open if request.start else self.sessions.find)(
-                    request.stream
-                )
+                session = look_up(request.stream)
                 session.requests.append(request)
                 is_next = len(session.requests) == 1
         except InputError as error:
@@ -117,10 +116,9 @@ class StreamService:
                 piece = request.text if options.bytes else request.text.decode()
             except UnicodeDecodeError as error:
                 raise InputError("the text is not UTF-8; cut it between characters") from error
-        flush = options.flush or request.end
-        (job,) = options.jobs(
-            model, [piece], cursor, lambda: cursor, MAX_REQUEST_TOKENS, flush=flush
-        )
+        options = replace(options, flush=True) if request.end else options
+        (job,) = options.jobs(model, [piece], cursor, None, MAX_REQUEST_TOKENS)
+        job.start = lambda: cursor  # a copy for each request would cost more than a token
         job.want, job.resumes = "nll" if options.score else "nothing", not request.end
         job.abandoned, job.on_end = request.abandoned, functools.partial(self._ended, session)
         if request.streamed:

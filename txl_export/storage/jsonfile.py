@@ -1,9 +1,10 @@
 """JSON as people and editors save it, within the limit on its size."""
 
+import functools
+import inspect
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from txl_export.errors import InputError
 
 Record = TypeVar("Record")
 
+_signature = functools.lru_cache(inspect.signature)
 _IN_WORDS = {
     "bool": "true or false",
     "int": "a whole number",
@@ -56,24 +58,26 @@ def parse_json(
     return value
 
 
-def from_json(kind: type[Record], values: Mapping[str, Any]) -> Record:
-    """Fills a dataclass from a JSON object, refusing unknown keys. Null means the default.
+def from_json(function: Callable[..., Record], values: Mapping[str, Any]) -> Record:
+    """Calls a function or a dataclass with a JSON object's keys, in which null means the default.
 
-    It checks each value's outermost type, from annotations that are kept as strings. The Triton
-    server's Python has no library for this.
+    It refuses unknown and missing keys, and checks each value's outermost type against annotations
+    that are kept as strings. The Triton server's Python has no library for this.
     """
-    types = {field.name: re.sub(r"\[.*\]", "", str(field.type)) for field in fields(kind)}  # type: ignore[arg-type]
-    for key, value in values.items():
-        if key not in types:
-            raise InputError(f"there is no key {key!r:.40}; use {', '.join(types)}")
-        allowed = [name for name in types[key].split(" | ") if name in _IN_WORDS]
-        given = type(value).__name__
-        if given == "int" and "float" in allowed and abs(value) < 1e300:
-            continue
-        if allowed and value is not None and given not in allowed:
-            wanted = " or ".join(_IN_WORDS[name] for name in allowed)
+    parameters = _signature(function).parameters
+    given = {key: value for key, value in values.items() if value is not None}
+    for key in values.keys() - parameters.keys():
+        raise InputError(f"there is no key {key!r:.40}; use {', '.join(parameters) or 'none'}")
+    for key, parameter in parameters.items():
+        if key not in given and parameter.default is parameter.empty:
+            raise InputError(f"the key {key!r} is missing; give it")
+    for key, value in given.items():
+        types = re.sub(r"\[.*\]", "", str(parameters[key].annotation)).split(" | ")
+        is_number = type(value) is int and "float" in types and abs(value) < 1e300
+        wanted = " or ".join(_IN_WORDS[name] for name in types if name in _IN_WORDS)
+        if wanted and type(value).__name__ not in types and not is_number:
             raise InputError(f"{key} is {value!r:.40}; give {wanted}")
-    return kind(**{key: value for key, value in values.items() if value is not None})
+    return function(**given)
 
 
 def check_format(document: Mapping[str, Any], format_name: str, newest: int, name: str) -> None:

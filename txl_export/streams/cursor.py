@@ -114,9 +114,8 @@ def read_pieces(
         rows.append(row)
     for cursor, row, piece in zip(cursors, rows, pieces, strict=True):
         cursor.reading = row, piece
-    for cursor, _ in zip(
-        cursors, read_rows(pool, rows, model.segment_len, want, len(rows)), strict=True
-    ):
+    list(read_rows(pool, rows, model.segment_len, want, len(rows)))
+    for cursor in cursors:
         cursor.settle()
     return [check_finite(np.concatenate(row.parts)) for row in rows]
 

@@ -99,10 +99,8 @@ class Generation:
             # A mark such as <eos> is written as a line end, so its name would never be seen.
             marks = {tokenizer.line_start, tokenizer.line_end}.intersection(self.stops)
             steering.stop_tokens |= {tokenizer.id_of(mark) for mark in marks}  # type: ignore[arg-type,misc]
-            if raw is not False and tokenizer.unknown not in {
-                *steering.offsets,
-                *steering.stop_tokens,
-            }:
+            named = steering.offsets.keys() | steering.stop_tokens
+            if raw is not False and tokenizer.unknown not in named:
                 self.unwanted = tokenizer.unknown
         return self
 

@@ -96,9 +96,7 @@ class Model:
         flushes = list(flush) if isinstance(flush, Iterable) else [flush] * count
         types = [None] * count if token_types is None else list(token_types)
         if set(map(len, (set(streams), pieces, flushes, types))) != {count}:
-            raise InputError(
-                "streams and pieces don't pair up; give each stream once, with one piece"
-            )
+            raise InputError("streams and pieces must pair up; give each stream once, with a piece")
         if not count:
             return []
         self.backend.contract.check_batch(count)
@@ -136,10 +134,9 @@ class Model:
         for index, piece in enumerate(prompts):
             with naming(f"prompt {index}"):
                 prompt = self.or_start(self.encode(piece, raw))
-            own = Generation(
-                self.bundle, max_tokens, sampler and sampler.restarted(), stops, controls
-            )
-            jobs.append(Job(start, prompt, own.start(prompt.inputs[-RECENT:], raw)))
+            own = sampler and sampler.restarted()
+            generation = Generation(self.bundle, max_tokens, own, stops, controls)
+            jobs.append(Job(start, prompt, generation.start(prompt.inputs[-RECENT:], raw)))
         return Scheduler(self, batch).run(jobs)
 
     def score(self, document: Piece, *, streams: int = 1, raw: bool | None = None) -> Score:
@@ -204,6 +201,7 @@ class Model:
         raise InputError("a model can't be pickled; send its path, and load it in each process")
 
     def _score(self, documents: list[Encoded], batch: int) -> list[Score]:
+        self.check_language_model()
         losses = np.empty(sum(len(document.inputs) for document in documents), np.float32)
 
         def keep(offset: int, values: Floats) -> None:

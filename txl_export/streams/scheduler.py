@@ -43,7 +43,6 @@ class Job(Row):
     abandoned: Callable[[], bool] | None = None
     outcome: Outcome | None = None
     error: Exception | None = None
-    steered: Distribution  # what its next token is sampled from
 
     def __init__(
         self, start: Callable[[], Cursor], prompt: Encoded, generation: Generation
@@ -52,10 +51,6 @@ class Job(Row):
         self.start, self.prompt, self.generation = start, prompt, generation
         self.tops: list[Top] = []
         self.tokens: list[Token] = []
-
-    @property
-    def completion(self) -> Completion:
-        return Completion(self.tokens, len(self.inputs), self.prompt.unknown)
 
     def nll(self) -> Floats:
         return np.concatenate([np.empty(0, np.float32), *self.parts])
@@ -154,7 +149,7 @@ class Scheduler:
             while ended:
                 if error := ended.pop().error:
                     raise error
-        return [job.completion for job in jobs]
+        return [Completion(job.tokens, len(job.inputs), job.prompt.unknown) for job in jobs]
 
     def step(self) -> None:
         if self._waiting and self._waiting[0].abandoned:  # `run` may queue thousands, which stay
@@ -232,27 +227,28 @@ class Scheduler:
     def _choose(self, jobs: Sequence[Job]) -> None:
         """Samples for all the jobs in one call, so that a GPU is waited for once."""
 
-        def steer(job: Job) -> None:
-            job.steered = job.generation.steered(job.cursor)
+        steered: dict[Job, Distribution] = {}
+        tokens: dict[Job, int] = {}
 
         def take(job: Job) -> None:
-            generation = job.generation
-            token = tokens[job] if tokens else generation.sampler.sample(job.steered)
-            job.tokens.append(generation.choose(job.cursor, job.steered, token))
+            token = tokens[job] if tokens else job.generation.sampler.sample(steered[job])
+            job.tokens.append(job.generation.choose(job.cursor, steered[job], token))
             self.tokens_generated += 1
-            if not generation.left and not job.resumes:
+            if not job.generation.left and not job.resumes:
                 job.end("done")
 
         prepare_batch([job.cursor.distribution() for job in jobs if job.generation.on_host])
         for job in jobs:
-            _guard([job], steer, job)
-        jobs, tokens = [job for job in jobs if not job.outcome], {}
-        samplers = [job.generation.sampler for job in jobs]
+            _guard(
+                [job], lambda job: steered.update({job: job.generation.steered(job.cursor)}), job
+            )
+        samplers = [job.generation.sampler for job in steered]
         with suppress(CheckError):  # then each samples alone, and only the spoilt one fails
             rules, uniforms = [s.rule for s in samplers], [s.uniforms for s in samplers]
-            found = sample_batch([job.steered for job in jobs], rules, uniforms)
-            tokens = dict(zip(jobs, found, strict=True))
-        for job in jobs:
+            tokens.update(
+                zip(steered, sample_batch([*steered.values()], rules, uniforms), strict=True)
+            )
+        for job in steered:
             _guard([job], take, job)
 
     def _advance(self, jobs: Sequence[Job]) -> None:

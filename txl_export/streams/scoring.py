@@ -63,12 +63,13 @@ class Score:
         return {name: getattr(self, name) for name in ("tokens", "total_nll", *means, "unknown")}
 
     @classmethod
-    def total(cls, scores: Sequence[Score]) -> Score:
+    def total(cls, scores: Iterable[Score]) -> Score:
         """Adds up several scores."""
-        counts = [score.characters for score in scores if score.characters is not None]
-        tokens, nll = sum(s.tokens for s in scores), math.fsum(s.total_nll for s in scores)
-        characters = sum(counts) if len(counts) == len(scores) else None
-        return cls(tokens, nll, characters, sum(score.unknown for score in scores))
+        tokens, nll, characters, unknown = 0, 0.0, 0.0, 0
+        for own in scores:
+            tokens, nll, unknown = tokens + own.tokens, nll + own.total_nll, unknown + own.unknown
+            characters += math.nan if own.characters is None else own.characters
+        return cls(tokens, nll, None if math.isnan(characters) else characters, unknown)
 
 
 @dataclass(frozen=True)
@@ -88,13 +89,11 @@ class Ranking:
         return {"best": self.best, "text": self.text, "unknown": self.unknown, "candidates": each}
 
 
-@dataclass(eq=False)
 class _Document(Row):
-    encoded: Any = None
-    sink: Any = None
-    offset: int = 0  # of its next loss
-    scored: int = 0
-    total: float = 0.0
+    encoded: Encoded
+    sink: Sink
+    offset: int  # of its first loss
+    scored, total = 0, 0.0
 
     def add(self, values: Floats) -> None:
         self.total += float(check_finite(values).sum(dtype=np.float64))
@@ -107,14 +106,12 @@ def score_documents(
 ) -> Iterator[Score]:
     """Yields scores in order. Each document follows `start`, which lets its first token be scored."""
     model, pool = start.model, start.slot.pool
-    model.check_language_model()
 
     def rows() -> Iterator[_Document]:
         offset = 0
         for each in documents:
-            row = _Document(
-                each.inputs[:-1], each.inputs[1:], encoded=each, sink=sink, offset=offset
-            )
+            row = _Document(each.inputs[:-1], each.inputs[1:])
+            row.encoded, row.sink, row.offset = each, sink, offset
             row.add(start.first_loss(each.inputs))
             row.slot = pool.fork(start.slot) if start.slot.seen and row.left else None
             offset += row.scored + row.left
@@ -135,14 +132,13 @@ def equal_runs(document: Encoded, count: int) -> Iterator[Encoded]:
         yield Encoded(inputs, unknown=0 if i else document.unknown, characters=characters)
 
 
-def check_runs(name: str, document: Encoded, count: int, fewest: int = 2) -> None:
+def check_runs(name: str, document: Encoded, count: int, fewest: int = 2) -> int:
     length = len(document.inputs)
     if length < fewest * limits.check_range("the number of streams", count, 1, limits.MAX_BATCH):
-        remedy = (
-            f" in each of {count} streams; give fewer --streams" if count > 1 else "; give more"
-        )
+        remedy = f" in each of {count} streams; give fewer --streams" * (count > 1) or "; give more"
         has = f"{length} token{'s' * (length != 1)}"
         raise InputError(f"{name} has {has}, and scoring needs {fewest}{remedy}")
+    return count
 
 
 def score_candidates(cursor: Cursor, pieces: Sequence[Piece]) -> list[Score]:
@@ -166,9 +162,8 @@ def score_candidates(cursor: Cursor, pieces: Sequence[Piece]) -> list[Score]:
         count = max(1, _TOKENS_AT_ONCE // (len(ids[waiting[-1]]) - 1))
         waiting, rows = waiting[:-count], waiting[-count:]
         segment, lengths = pad([ids[i][:-1] for i in rows])
-        found = cursor.slot.pool.peek(
-            cursor.slot, segment, lengths, pad([ids[i][1:] for i in rows])[0]
-        )
+        targets, _ = pad([ids[i][1:] for i in rows])
+        found = model.backend.pool.peek(cursor.slot, segment, lengths, targets)
         for index, row, length in zip(rows, found, lengths, strict=True):
             losses[index] = np.concatenate([losses[index], row[:length]])
     scores = []
@@ -190,34 +185,23 @@ def check_ranking(
     pieces = list(pieces)
     scores = [0.0] * len(pieces) if first_pass is None else list(first_pass)
     if len(scores) != len(pieces):
-        raise InputError(
-            f"there are {len(scores)} scores for {len(pieces)} candidates; give one each"
-        )
+        raise InputError(f"give one score for each candidate, not {len(scores)} for {len(pieces)}")
     for score in scores:
         check_number("a candidate's score", score, -1e30, 1e30)
-    return pieces, scores
+    return pieces, list(map(float, scores))
 
 
 def rank(
-    cursor: Cursor,
-    pieces: Iterable[Piece],
-    first_pass: Iterable[float] | None,
-    lm_weight: float,
-    length_bonus: float,
+    pieces: list[Piece], found: list[Score], first_pass: list[float], weight: float, bonus: float
 ) -> Ranking:
-    check_number("the language model's weight", lm_weight, 0)
-    check_number("the length bonus", length_bonus)
-    pieces, first_pass = check_ranking(pieces, first_pass)
-    found, scores = score_candidates(cursor, pieces), []
-    for piece, first, own in zip(pieces, first_pass, found, strict=True):
+    scores = []
+    for piece, own, first in zip(pieces, found, first_pass, strict=True):
         length = len(piece.split()) if isinstance(piece, str) else own.tokens
-        combined = first - lm_weight * own.total_nll + length_bonus * length
-        scores.append(float(combined) if own.tokens else -math.inf)
+        scores.append(first - weight * own.total_nll + bonus * length if own.tokens else -math.inf)
     if not any(own.tokens for own in found):
         raise InputError("no candidate has anything to score; give at least one with some text")
-    best = scores.index(max(scores))
-    winner = pieces[best]
-    return Ranking(best, winner if isinstance(winner, str) else None, scores, found, cursor.unknown)
+    winner = pieces[best := scores.index(max(scores))]
+    return Ranking(best, winner if isinstance(winner, str) else None, scores, found)
 
 
 def _score(piece: Encoded, tokens: int, total_nll: float) -> Score:

@@ -78,13 +78,13 @@ def read_rows(
 
 def read_segment(pool: Pool, rows: Sequence[Row], segment_len: int, want: Want) -> None:
     """Steps the model once, over the next segment of each row. If it raises, no row has moved."""
-    spans = [slice(row.read, row.read + segment_len) for row in rows]
-    segment, lengths = pad([row.inputs[span] for row, span in zip(rows, spans, strict=True)])
+    starts = [row.read for row in rows]
+    segment, lengths = pad([_of(row.inputs, row.read, segment_len) for row in rows])
     width, counts, targets, types = segment.shape[1], lengths.tolist(), None, None
     if want == "nll":
-        targets, scored = _column([row.targets for row in rows], spans, width)
+        targets, scored = pad([_of(row.targets, row.read, width) for row in rows], width)
     if any(row.token_types is not None for row in rows):
-        types, _ = _column([row.token_types for row in rows], spans, width)
+        types, _ = pad([_of(row.token_types, row.read, width) for row in rows], width)
     slots = [row.slot or pool.take() for row in rows]
     ages, predicts = [slot.seen for slot in slots], pool.contract.output == "log_probs"
     try:
@@ -102,9 +102,9 @@ def read_segment(pool: Pool, rows: Sequence[Row], segment_len: int, want: Want) 
             row.upcoming = prediction.next_token(index) if ends and row.keep and predicts else None
             row.slot, row.read = None if ends and not row.keep else slots[index], row.read + count
     except BaseException:  # such as Ctrl-C, which mostly lands just after the backend returns
-        for row, span, slot, seen in zip(rows, spans, slots, ages, strict=True):
+        for row, start, slot, seen in zip(rows, starts, slots, ages, strict=True):
             pool.rewind(slot, seen)
-            row.read, row.upcoming = span.start, None
+            row.read, row.upcoming = start, None
         raise
 
 
@@ -126,8 +126,5 @@ def check_finite(values: Floats) -> Floats:
     return values
 
 
-def _column(
-    arrays: Sequence[Sliceable | None], spans: Sequence[slice], width: int
-) -> tuple[Ints, Ints]:
-    pairs = zip(arrays, spans, strict=True)
-    return pad([np.empty(0, np.int64) if ids is None else ids[span] for ids, span in pairs], width)
+def _of(values: Sliceable | None, start: int, length: int) -> Sliceable:
+    return np.empty(0, np.int64) if values is None else values[start : start + length]

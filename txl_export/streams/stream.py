@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,7 +25,7 @@ from txl_export.streams.beams import search
 from txl_export.streams.cursor import Cursor, read_pieces, read_token
 from txl_export.streams.generation import MAX_GENERATED, Completion, Generation, Stops, Token
 from txl_export.streams.inputs import Piece, as_text
-from txl_export.streams.sampling import Controls, Sampler
+from txl_export.streams.sampling import Controls, Sampler, check_number
 from txl_export.streams.scoring import Ranking
 from txl_export.streams.segments import Want, check_finite
 from txl_export.streams.snapshot import Snapshot
@@ -98,16 +98,26 @@ class Stream:
         candidates: Iterable[Piece],
         scores: Iterable[float] | None = None,
         *,
+        context: Piece | None = None,
         lm_weight: float = 1.0,
         length_bonus: float = 0.0,
     ) -> Ranking:
-        """Picks the best candidate for what comes next, and reads none of them.
+        """Picks the best candidate to follow the stream and `context`. The stream doesn't change.
 
         Each gets its first-pass score, plus `lm_weight` times its log-probability, plus
         `length_bonus` for each word (or each token, if it is ids). The highest wins.
         """
+        check_number("the language model's weight", lm_weight, 0)
+        check_number("the length bonus", length_bonus)
+        pieces, first_pass = scoring.check_ranking(candidates, scores)
         with self._lock:
-            return scoring.rank(self._cursor.settle(), candidates, scores, lm_weight, length_bonus)
+            cursor, unknown = self._cursor.settle(), 0
+            if context is not None:
+                read_pieces([cursor := cursor.fork()], [before := cursor.encode(context)])
+                unknown = before.unknown
+            found = scoring.score_candidates(cursor, pieces)
+        ranking = scoring.rank(pieces, found, first_pass, lm_weight, length_bonus)
+        return replace(ranking, unknown=unknown)
 
     def suggest(self, k: int = 5) -> list[Suggestion]:
         """Returns the likeliest next tokens, but for the unknown word. The stream doesn't change."""
@@ -245,6 +255,7 @@ def report_suggestions(stream: Stream, text: str, k: int, complete: bool) -> dic
 
 def cursor_of(stream: Stream) -> Cursor:
     """Returns a copy of a stream's cursor, which has read any text that was held back."""
+    stream._model.check_language_model()
     cursor = stream.fork()._cursor
     return cursor.release() if cursor.held.text else cursor
 

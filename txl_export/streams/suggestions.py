@@ -123,9 +123,7 @@ def _spelt_words(cursor: Cursor, prefix: str, k: int) -> list[Suggestion]:
         for parent, (score, spelt) in enumerate(beams):
             log_probs, allowed = check_finite(cursors[parent].distribution().log_probs()), letters
             if not spelt.lower().startswith(tuple(wanted)):
-                allowed = np.array(
-                    [p and _spells(spelt + p, wanted, capital) for p in pieces], bool
-                )
+                allowed = np.array([_spells(spelt, piece, wanted, capital) for piece in pieces])
             elif word := re.match(_WORD, start + spelt.decode(errors="replace").lstrip())[0]:  # type: ignore[index]
                 word = re.sub(f"['{_CURLY}]", apostrophe, word)
                 ended = score + float(np.logaddexp.reduce(log_probs[endings], initial=-np.inf))
@@ -148,10 +146,10 @@ def _capital(tokenizer: Tokenizer, prefix: str) -> str:
     return prefix[: len(prefix) - len(word) + 1] if on_purpose else ""
 
 
-def _spells(spelt: bytes, wanted: set[bytes], capital: bytes) -> bool:
-    """Says whether these bytes are on the way to a wanted prefix, or go on from it with letters."""
-    lower = spelt.lower()
-    return capital.startswith(spelt[: len(capital)]) and any(
+def _spells(spelt: bytes, piece: bytes, wanted: set[bytes], capital: bytes) -> bool:
+    """Says whether a piece leads on to a wanted prefix, or through it and on with letters."""
+    lower, start = (spelt + piece).lower(), (spelt + piece)[: len(capital)]
+    return bool(piece and capital.startswith(start)) and any(
         prefix.startswith(lower)
         or (lower.startswith(prefix) and bool(_LETTER_BYTES.fullmatch(lower[len(prefix) :])))
         for prefix in wanted

@@ -14,18 +14,8 @@ from txl_export.text.symbols import EventTokenizer
 from txl_export.text.tokenizer import Tokenizer
 from txl_export.text.words import WordTokenizer
 
-__all__ = [
-    "CORPORA",
-    "BytePairTokenizer",
-    "ByteTokenizer",
-    "CharacterTokenizer",
-    "EventTokenizer",
-    "HuggingFaceTokenizer",
-    "TextFile",
-    "Tokenizer",
-    "WordTokenizer",
-    "tokenizer_from_dict",
-]
+__all__ = ["CORPORA", "BytePairTokenizer", "ByteTokenizer", "CharacterTokenizer", "EventTokenizer"]
+__all__ += ["HuggingFaceTokenizer", "TextFile", "Tokenizer", "WordTokenizer", "tokenizer_from_dict"]
 
 _KINDS: dict[str, type[Tokenizer]] = {
     "bytes": ByteTokenizer,

@@ -72,25 +72,23 @@ class BytePairTokenizer(Tokenizer):
 class _BytePairEncoder(Encoder):
     """A document loses the whitespace at its ends, and is closed by the end-of-text token."""
 
-    def __init__(self, tokenizer: BytePairTokenizer, held: HeldText) -> None:
-        super().__init__(held)
-        self._engine = tokenizer.engine
-        self._n_symbols, self._end = len(tokenizer.symbols), tokenizer.symbol_ids[END_OF_TEXT]
+    _tokenizer: BytePairTokenizer
 
     def _encode(self, text: str, final: bool = False, end_line: bool = False) -> Ids:
         blocks, found = self._cut(text, final, MAX_BLOCK, r"(?<=\S)[ \t\n]"), []
+        end = self._tokenizer.symbol_ids[END_OF_TEXT]
         if end_line:
             blocks[-1] += END_OF_TEXT
         for block in blocks:
             *ended, rest = block.split(END_OF_TEXT)
             for document in ended:
-                found += [*self._encode_text(document.rstrip()), self._end]
+                found += [*self._encode_text(document.rstrip()), end]
                 self._continues = False
             found += self._encode_text(rest)
         ids = np.array(found, np.int64)
-        absent = ids >= self._n_symbols
+        absent = ids >= len(self._tokenizer.symbols)
         self.unknown += int(absent.sum())
-        ids[absent] = self._end  # which is also GPT-2's unknown token
+        ids[absent] = end  # which is also GPT-2's unknown token
         return ids
 
     def _encode_text(self, text: str) -> list[int]:
@@ -98,4 +96,4 @@ class _BytePairEncoder(Encoder):
             text = text.lstrip()
         self._continues |= bool(text)
         self.characters += len(text)
-        return self._engine.encode(text).ids
+        return self._tokenizer.engine.encode(text).ids

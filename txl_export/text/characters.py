@@ -35,7 +35,7 @@ class CharacterTokenizer(SymbolTokenizer):
             raise InputError(f"the vocabulary's space is {space!r:.40}; restore the file")
         super().__init__(symbols, unknown)
         self.lower_case, self.space, self.line_end = lower_case, space, self._member(line_end)
-        texts = [{space: " ", line_end: "\n"}.get(symbol, symbol) for symbol in symbols]
+        texts = ({space: " ", line_end: "\n"}.get(symbol, symbol) for symbol in symbols)
         self.pieces = [
             t.encode(errors="surrogateescape" if _is_byte(t) else "replace") for t in texts
         ]
@@ -118,9 +118,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class _ByteEncoder(Encoder):
-    def __init__(self, tokenizer: ByteTokenizer, held: HeldText) -> None:
-        super().__init__(held)
-        self._tokenizer = tokenizer
+    _tokenizer: ByteTokenizer
 
     def feed(self, piece: str | bytes) -> Ids:
         if isinstance(piece, str):

@@ -18,7 +18,6 @@ from txl_export.text.tokenizer import (
     Ids,
     Tokenizer,
     checked_id,
-    plain_text,
 )
 
 MAX_BLOCK = 16_384  # characters; no token reaches from a word into the whitespace after it
@@ -61,12 +60,9 @@ class HuggingFaceTokenizer(Tokenizer):
         if not isinstance(start, str | None) or not isinstance(end, str | None):
             raise InputError("the tokenizer's start or end token is not text; restore the file")
         # A stream reads all of its text, and always as the same ids.
-        model = dict(definition["model"])
-        if model.get("dropout"):
-            model["dropout"] = None
-        self.definition: dict[str, Any] = dict(
-            definition, model=model, truncation=None, padding=None
-        )
+        self.definition: dict[str, Any] = {**definition, "truncation": None, "padding": None}
+        if definition["model"].get("dropout"):
+            self.definition["model"] = {**definition["model"], "dropout": None}
         self.vocab_size = limits.check_range("the vocabulary's size", size, 1, limits.MAX_VOCAB)
         self._given = {key: name for key, name in (("start", start), ("end", end)) if name}
         added = json.dumps(definition.get("added_tokens"))
@@ -89,12 +85,6 @@ class HuggingFaceTokenizer(Tokenizer):
     def token_of(self, token: int) -> str:
         return self.engine.id_to_token(checked_id(token, self.vocab_size)) or ""
 
-    def encode_with_specials(self, text: str, pair: str | None = None) -> tuple[Ids, Ids]:
-        """A classifier's input, with the tokens that its template adds: the ids and their types."""
-        texts = [plain_text(part) for part in (text, pair) if part is not None]
-        (found,) = self.engine.encode_batch([texts[0] if pair is None else tuple(texts)])
-        return np.array(found.ids, np.int64), np.array(found.type_ids, np.int64)
-
     def encoder(self, *, raw: bool | None = None, held: HeldText = NOTHING_HELD) -> Encoder:
         return _SubwordEncoder(self, held)
 
@@ -109,9 +99,7 @@ class HuggingFaceTokenizer(Tokenizer):
 class _SubwordEncoder(Encoder):
     """Adds no tokens of its own, and leaves out a document's final line break."""
 
-    def __init__(self, tokenizer: HuggingFaceTokenizer, held: HeldText) -> None:
-        super().__init__(held)
-        self._tokenizer = tokenizer
+    _tokenizer: HuggingFaceTokenizer
 
     def _encode(self, text: str, final: bool = False, end_line: bool = False) -> Ids:
         text, found = text.removesuffix("\n") if end_line else text, []
@@ -148,16 +136,13 @@ class _SubwordEncoder(Encoder):
 class _SubwordDecoder(Decoder):
     """A token's text depends on the one before it, so each is decoded after that one."""
 
-    def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
-        super().__init__(())
-        self._tokenizer = tokenizer
-        self._given: list[int] = []
-        self._held: list[int] = []
+    _tokenizer: HuggingFaceTokenizer
+    _given = _held = tuple[int, ...]()
 
     def feed(self, token: int) -> str:
         if not self._tokenizer.token_of(token):
             return ""
-        self._held.append(token)
+        self._held += (token,)
         if self._text(self._held).endswith("\ufffd") and len(self._held) < _MAX_UNFINISHED:
             return ""
         return self.finish()
@@ -167,8 +152,8 @@ class _SubwordDecoder(Decoder):
         text = both[len(before) :] if both.startswith(before) else self._text(self._held)
         if not self._given and len(self._held) > 1:  # the first token may end a character
             text = text.lstrip("\ufffd")
-        self._given, self._held = self._held, []
+        self._given, self._held = self._held, ()
         return text
 
-    def _text(self, ids: list[int]) -> str:
-        return self._tokenizer.engine.decode(ids, skip_special_tokens=False) if ids else ""
+    def _text(self, ids: tuple[int, ...]) -> str:
+        return self._tokenizer.engine.decode([*ids], skip_special_tokens=False) if ids else ""

@@ -38,9 +38,7 @@ class SymbolTokenizer(Tokenizer):
 class LineEncoder(Encoder):
     """Splits each line at whitespace, between the marks that the corpus puts around a line."""
 
-    def __init__(self, tokenizer: SymbolTokenizer, held: HeldText) -> None:
-        super().__init__(held)
-        self._tokenizer = tokenizer
+    _tokenizer: SymbolTokenizer
 
     def _encode(self, text: str, final: bool = False, end_line: bool = False) -> Ids:
         tokenizer, tokens = self._tokenizer, []
@@ -141,9 +139,7 @@ class _EventEncoder(LineEncoder):
 
 
 class _EventDecoder(Decoder):
-    def __init__(self, tokenizer: EventTokenizer) -> None:
-        super().__init__(())
-        self._tokenizer, self._before = tokenizer, ""
+    _before = ""
 
     def feed(self, token: int) -> str:
         text, self._before = self._before + self._tokenizer.token_of(token), "\n"

@@ -1,9 +1,10 @@
 """What every tokenizer offers. Text may arrive in pieces that are cut anywhere."""
 
+from __future__ import annotations
+
 import codecs
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -35,7 +36,8 @@ class Encoder(ABC):
     unknown: int = 0  # words so far that the vocabulary lacks
     characters: int = 0  # characters so far (bytes, for a byte model), for bits per character
 
-    def __init__(self, held: HeldText) -> None:
+    def __init__(self, tokenizer: Tokenizer, held: HeldText) -> None:
+        self._tokenizer = tokenizer
         self._rest, self._continues, self._tokenised = held
 
     @property
@@ -80,11 +82,12 @@ class Encoder(ABC):
 class Decoder:
     """Turns ids into text that can be printed as it comes. A character waits until it is complete."""
 
-    def __init__(self, pieces: Sequence[bytes]) -> None:
-        self._pieces, self._utf8 = pieces, codecs.getincrementaldecoder("utf-8")("replace")
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, token: int) -> str:
-        return self._utf8.decode(self._pieces[checked_id(token, len(self._pieces))])
+        pieces = self._tokenizer.pieces
+        return self._utf8.decode(pieces[checked_id(token, len(pieces))])
 
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
@@ -112,7 +115,7 @@ class Tokenizer(ABC):
         """Returns plain data, with a "kind" key, that `tokenizer_from_dict` reads back."""
 
     def decoder(self, *, raw: bool | None = None) -> Decoder:
-        return Decoder(self.pieces)
+        return Decoder(self)
 
     def encode(self, text: str | bytes, *, raw: bool | None = None, end_line: bool = True) -> Ids:
         encoder = self.encoder(raw=raw)
@@ -160,9 +163,7 @@ class Tokenizer(ABC):
 
 def plain_text(text: str) -> str:
     """Returns text without byte-order marks, and with a plain newline at the end of each line."""
-    if not text.isascii() and _SURROGATE.search(
-        text
-    ):  # how Python passes on an argument's bad bytes
+    if _SURROGATE.search(text):  # which is how Python passes on an argument's bad bytes
         raise InputError("the text is not valid Unicode; give it in UTF-8")
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 

@@ -1,6 +1,7 @@
 """Word-level models, which were trained on text like `well @-@ known .` and are given prose."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -125,7 +126,7 @@ class _ProseEncoder(LineEncoder):
             return [word]
         if len(word) > self._tokenizer.longest:
             return [word]
-        straight = word.translate(_STRAIGHT_QUOTES)
+        straight = unicodedata.normalize("NFC", word).translate(_STRAIGHT_QUOTES)
         parts = [word] if word.isalnum() else self._tokenizer.split_word(straight)
         if "n't" in ids and "." not in ids:
             parts = _as_in_treebank(parts, ids)
@@ -162,9 +163,8 @@ class _WordDecoder(Decoder):
     """Writes each word as it comes. Moses would join the whole line again for every word."""
 
     def __init__(self, tokenizer: WordTokenizer, as_prose: bool) -> None:
-        super().__init__(())
-        self._tokenizer, self._as_prose = tokenizer, as_prose
-        self._in_line, self._space, self._last = False, "", ""
+        super().__init__(tokenizer)
+        self._as_prose, self._in_line, self._space, self._last = as_prose, False, "", ""
         self._open_quotes: set[str] = set()
 
     def feed(self, token: int) -> str:
