@@ -16,7 +16,7 @@ from tests.bundles import scratch_folder, tiny_bundle
 from tests.engine.engines import copy_of
 from tests.install.prerequisites import missing
 from tests.serving.harness import assert_same_losses
-from tests.tiny import XLNET
+from tests.tiny import XLNET, tiny_config
 from txl_export import InputError, build_engine, load, package_repository
 from txl_export.bundle import Contract
 from txl_export.bundle.weights import Weights
@@ -185,7 +185,7 @@ def test_an_engine_that_the_server_could_not_run_is_refused(engine, changes, opt
 
 
 def test_a_graph_with_no_memory_needs_no_sequences():
-    contract = tiny_bundle(**XLNET, mem_len=0)[0].contract
+    contract = Contract.default(tiny_config(**XLNET, mem_len=0))
     contract = dataclasses.replace(contract, tokenizer_inputs=("input_ids", "attention_mask"))
     text = native_config("txl", contract, Batching(4, 1, 1), False, 0)
     config = text_format.Parse(text, schema.ModelConfig())

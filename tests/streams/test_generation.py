@@ -88,13 +88,21 @@ def test_a_processor_sees_what_was_generated_and_decides_what_follows():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"banned": "<unk>"}, {"banned": ["zebra"]}, {"banned": [50]}, {"banned": range(50)},
-        {"bias": [1]}, {"bias": {1: float("nan")}}, {"repetition_penalty": 0}, {"log_probs": -1},
-        {"presence_penalty": None}, {"processors": [1]}, {"processors": [lambda ids, x: None]},
+        {"banned": "<unk>"},
+        {"banned": ["zebra"]},
+        {"banned": [50]},
+        {"banned": range(50)},
+        {"bias": [1]},
+        {"bias": {1: float("nan")}},
+        {"repetition_penalty": 0},
+        {"log_probs": -1},
+        {"presence_penalty": None},
+        {"processors": [1]},
+        {"processors": [lambda ids, x: None]},
         {"processors": [lambda ids, x: x * np.nan]},
     ],
     ids=lambda settings: next(iter(settings)),
-)  # fmt: skip
+)
 def test_bad_controls_are_refused_and_read_nothing(settings):
     stream = after(text_model(), PROMPT)
     with pytest.raises(InputError, match="; "):

@@ -44,10 +44,17 @@ def by_definition(probabilities, temperature=1.0, top_k=0, top_p=1.0):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"temperature": 0.5}, {"temperature": 2.5}, {"top_k": 5}, {"top_p": 0.8},
-     {"temperature": 1.7, "top_p": 0.6}, {"temperature": 0.7, "top_k": 6, "top_p": 0.9}],
+    [
+        {},
+        {"temperature": 0.5},
+        {"temperature": 2.5},
+        {"top_k": 5},
+        {"top_p": 0.8},
+        {"temperature": 1.7, "top_p": 0.6},
+        {"temperature": 0.7, "top_k": 6, "top_p": 0.9},
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_frequencies_follow_the_definition(settings):
     make, probabilities, _ = adaptive([3, 1, 2, 0.5, 4, 5])
     sampler, draws = Sampler(seed=0, **settings), 5000

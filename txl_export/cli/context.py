@@ -23,10 +23,7 @@ stream_options = options.combined(
     options.backend_options,
 )
 bytes_option = click.option(
-    "--bytes",
-    "exact",
-    is_flag=True,
-    help="Give a byte model each file's exact bytes.",
+    "--bytes", "exact", is_flag=True, help="Read a file as bytes, not text."
 )
 
 

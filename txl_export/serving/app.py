@@ -187,7 +187,9 @@ class Server:
     async def _session(self, request: web.Request) -> Any:
         key = request.match_info.get("id") or f"sess-{secrets.token_urlsafe(24)}"
         if request.method == "POST":
-            from_json(self.model.check_language_model, await _read(request))  # it takes no keys
+            self.model.check_language_model()
+            if await _read(request):
+                raise InputError("a new session takes no keys; send its text in a completion")
             self.sessions.open(key)
         cursor = self.sessions.find(key).cursor
         if request.method == "DELETE":

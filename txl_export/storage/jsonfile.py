@@ -25,7 +25,7 @@ _IN_WORDS = {
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object from a file in UTF-8, with or without a BOM, or in UTF-16 or UTF-32."""
+    """Reads a JSON object from a file in UTF-8, with or without a BOM, or in UTF-16 or UTF-32."""
     data = bytearray()
     try:
         with path.open("rb") as file:
@@ -66,8 +66,8 @@ def from_json(function: Callable[..., Record], values: Mapping[str, Any]) -> Rec
     """
     parameters = _signature(function).parameters
     given = {key: value for key, value in values.items() if value is not None}
-    for key in values.keys() - parameters.keys():
-        raise InputError(f"there is no key {key!r:.40}; use {', '.join(parameters) or 'none'}")
+    if unknown := [key for key in values if key not in parameters]:
+        raise InputError(f"there is no key {unknown[0]!r:.40}; use {', '.join(parameters)}")
     for key, parameter in parameters.items():
         if key not in given and parameter.default is parameter.empty:
             raise InputError(f"the key {key!r} is missing; give it")

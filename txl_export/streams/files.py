@@ -48,10 +48,11 @@ def score_file(
     else:
         ids, shape = Corpus().add_id_file(Path(file), start.model.bundle.contract.config.vocab_size)
         name, document, rows = str(file), Encoded(ids), shape[0] * (len(shape) == 2)
-    runs = rows or scoring.check_runs(name, document, streams or 1, 1 + unscored)
+    runs = rows or limits.check_range("the number of streams", streams or 1, 1, limits.MAX_BATCH)
+    parts = scoring.equal_runs(name, document, runs, 1 + unscored)
     shape = (runs, len(document.inputs) // runs - unscored)[not rows and runs == 1 :]
     with _losses_file(per_token, shape, progress) as sink:
-        parts, batch = scoring.equal_runs(document, runs), min(streams or DOCUMENTS_AT_ONCE, runs)
+        batch = min(streams or DOCUMENTS_AT_ONCE, runs)
         return Score.total(scoring.score_documents(start, parts, batch, sink))
 
 

@@ -72,7 +72,7 @@ class Model:
     ) -> Encoded:
         """Returns a piece's checked `inputs`, and its counts of `unknown` words and `characters`.
 
-        With `end_line`, a text is a whole document. It stops soon after `most` tokens.
+        With `end_line`, a text is an entire document. It stops soon after `most` tokens.
         """
         return encode(self.bundle, piece, raw, end_line=end_line, most=most)
 
@@ -142,8 +142,8 @@ class Model:
     def score(self, document: Piece, *, streams: int = 1, raw: bool | None = None) -> Score:
         """Scores one text, or its ids. With `streams`, it is cut into that many equal runs."""
         encoded = self.encode(document, raw, end_line=True)
-        scoring.check_runs("the document", encoded, streams)
-        scores = self._score(list(scoring.equal_runs(encoded, streams)), streams)
+        limits.check_range("the number of streams", streams, 1, limits.MAX_BATCH)
+        scores = self._score(list(scoring.equal_runs("the document", encoded, streams)), streams)
         losses = np.stack([np.asarray(score.per_token) for score in scores])
         return replace(Score.total(scores), per_token=losses if streams > 1 else losses[0])
 
@@ -167,9 +167,10 @@ class Model:
         if len(prompt.inputs):
             return prompt
         self.check_predicts()
-        if self.bundle.tokenizer is None or self.tokenizer.start is None:
+        tokenizer = self.bundle.tokenizer if self.backend.contract.input == "tokens" else None
+        if tokenizer is None or tokenizer.start is None:
             raise InputError(NO_PROMPT)
-        return prompt._replace(inputs=np.array([self.tokenizer.start], np.int64))
+        return prompt._replace(inputs=np.array([tokenizer.start], np.int64))
 
     def check_predicts(self) -> None:
         """Raises unless the model gives probabilities for its next token."""

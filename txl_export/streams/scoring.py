@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from txl_export import limits
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
 from txl_export.streams.cursor import Cursor, read_pieces
@@ -122,23 +122,18 @@ def score_documents(
         yield _score(row.encoded, row.scored, row.total)
 
 
-def equal_runs(document: Encoded, count: int) -> Iterator[Encoded]:
+def equal_runs(name: str, document: Encoded, count: int, fewest: int = 2) -> Iterator[Encoded]:
     """Cuts a text as the authors' evaluation does, dropping the remainder."""
-    total = len(document.inputs)
-    length = total // count
-    characters = document.characters and document.characters * length / total
-    for i in range(count):
-        inputs = document.inputs[i * length : (i + 1) * length]
-        yield Encoded(inputs, unknown=0 if i else document.unknown, characters=characters)
-
-
-def check_runs(name: str, document: Encoded, count: int, fewest: int = 2) -> int:
-    length = len(document.inputs)
-    if length < fewest * limits.check_range("the number of streams", count, 1, limits.MAX_BATCH):
+    ids, total = document.inputs, len(document.inputs)
+    if (length := total // count) < fewest:
         remedy = f" in each of {count} streams; give fewer --streams" * (count > 1) or "; give more"
-        has = f"{length} token{'s' * (length != 1)}"
+        has = f"{total} token{'s' * (total != 1)}"
         raise InputError(f"{name} has {has}, and scoring needs {fewest}{remedy}")
-    return count
+    characters = document.characters and document.characters * length / total
+    runs = (
+        Encoded(ids[i * length : (i + 1) * length], characters=characters) for i in range(count)
+    )
+    return chain([next(runs)._replace(unknown=document.unknown)], runs)
 
 
 def score_candidates(cursor: Cursor, pieces: Sequence[Piece]) -> list[Score]:

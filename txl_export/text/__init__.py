@@ -17,14 +17,8 @@ from txl_export.text.words import WordTokenizer
 __all__ = ["CORPORA", "BytePairTokenizer", "ByteTokenizer", "CharacterTokenizer", "EventTokenizer"]
 __all__ += ["HuggingFaceTokenizer", "TextFile", "Tokenizer", "WordTokenizer", "tokenizer_from_dict"]
 
-_KINDS: dict[str, type[Tokenizer]] = {
-    "bytes": ByteTokenizer,
-    "byte-pairs": BytePairTokenizer,
-    "characters": CharacterTokenizer,
-    "events": EventTokenizer,
-    "tokenizers": HuggingFaceTokenizer,
-    "words": WordTokenizer,
-}
+_CLASSES = ByteTokenizer, BytePairTokenizer, CharacterTokenizer, EventTokenizer, WordTokenizer
+_KINDS: dict[str, type[Tokenizer]] = {each.kind: each for each in (*_CLASSES, HuggingFaceTokenizer)}
 
 
 def tokenizer_from_dict(data: Mapping[str, Any]) -> Tokenizer:
