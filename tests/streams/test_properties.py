@@ -209,9 +209,11 @@ def test_an_interrupted_call_leaves_a_stream_before_it_or_after_it(backend, leng
         events = itertools.count()
 
         def interrupt(frame, event, argument):
-            if event in ("call", "c_return") and "txl_export" in frame.f_code.co_filename:
-                busy = {f.f_code.co_name for f, _ in traceback.walk_stack(frame)}
-                if "__del__" not in busy and next(events) == stop_at:
+            code = frame.f_code
+            counts = event in ("call", "c_return") and "txl_export" in code.co_filename
+            if counts and code.co_name != "<genexpr>" and next(events) == stop_at:
+                callers = (caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
+                if "__del__" not in callers:  # where Python would only print it
                     raise KeyboardInterrupt
 
         with suppress(KeyboardInterrupt):

@@ -78,7 +78,7 @@ class Server:
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
         app.on_response_prepare.append(self._allow_pages)
-        routes, get, post = self.routes, app.router.add_get, app.router.add_post
+        get, post = app.router.add_get, app.router.add_post
         get("/health", self._health)
         get("/metrics", self._report)
         get("/tokenizer_info", self._describe_tokenizer)
@@ -88,13 +88,13 @@ class Server:
         post("/v1/sessions", self._session)
         get("/v1/sessions/{id}", self._session)
         app.router.add_delete("/v1/sessions/{id}", self._session)
-        post("/v1/rescore", partial(self._call, routes.rescore))
-        post("/v1/suggest", partial(self._call, routes.suggest))
-        post("/v1/embeddings", partial(self._call, routes.embed))
-        post("/predict", partial(self._call, routes.predict))
-        post("/rerank", partial(self._call, routes.rerank))
-        post("/tokenize", partial(self._call, routes.tokenize))
-        post("/detokenize", partial(self._call, routes.detokenize))
+        post("/v1/rescore", partial(self._call, Routes.rescore))
+        post("/v1/suggest", partial(self._call, Routes.suggest))
+        post("/v1/embeddings", partial(self._call, Routes.embed))
+        post("/predict", partial(self._call, Routes.predict))
+        post("/rerank", partial(self._call, Routes.rerank))
+        post("/tokenize", partial(self._call, Routes.tokenize))
+        post("/detokenize", partial(self._call, Routes.detokenize))
         return app
 
     @web.middleware
@@ -167,7 +167,7 @@ class Server:
             self.in_hand -= count
 
     async def _call(self, route: Callable[..., Awaitable[Any]], request: web.Request) -> Any:
-        return await from_json(route, await _read(request))
+        return await from_json(route, await _read(request), self.routes)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         self.model.check_language_model()

@@ -58,13 +58,14 @@ def parse_json(
     return value
 
 
-def from_json(function: Callable[..., Record], values: Mapping[str, Any]) -> Record:
-    """Calls a function or a dataclass with a JSON object's keys, in which null means the default.
+def from_json(function: Callable[..., Record], values: Mapping[str, Any], *first: Any) -> Record:
+    """Calls a function or a dataclass with `first` and a JSON object, in which null is the default.
 
     It refuses unknown and missing keys, and checks each value's outermost type against annotations
     that are kept as strings. The Triton server's Python has no library for this.
     """
-    parameters = _signature(function).parameters
+    listed = list(_signature(function).parameters.items())
+    parameters = dict(listed[len(first) :])
     given = {key: value for key, value in values.items() if value is not None}
     if unknown := [key for key in values if key not in parameters]:
         raise InputError(f"there is no key {unknown[0]!r:.40}; use {', '.join(parameters)}")
@@ -77,7 +78,7 @@ def from_json(function: Callable[..., Record], values: Mapping[str, Any]) -> Rec
         wanted = " or ".join(_IN_WORDS[name] for name in types if name in _IN_WORDS)
         if wanted and type(value).__name__ not in types and not is_number:
             raise InputError(f"{key} is {value!r:.40}; give {wanted}")
-    return function(**given)
+    return function(*first, **given)
 
 
 def check_format(document: Mapping[str, Any], format_name: str, newest: int, name: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -138,7 +137,7 @@ def _record(start: Cursor, place: str, record: dict[str, Any], field: str | None
     misspelt = field and key not in given and given.keys() - {"ids"}
     with naming(place):
         if field is None and "candidates" in given:
-            return name, *from_json(functools.partial(_candidates, start), given)
+            return name, *from_json(_candidates, given, start)
         if field is None and given.get("context"):
             raise InputError("a 'context' needs 'candidates'; to ignore it, give --field text")
         if isinstance(given.get(key), str):
