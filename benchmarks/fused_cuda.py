@@ -71,7 +71,7 @@ def backend_of(model: TransformerXL, precision: Precision) -> FusedCudaBackend:
             )
             file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         file.flush()
-        return FusedCudaBackend(contract, Weights.named(contract, entries))
+        return FusedCudaBackend((contract, Weights.named(contract, entries)))
 
 
 def _round_weights(model: TransformerXL) -> None:

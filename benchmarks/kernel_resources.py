@@ -43,7 +43,7 @@ def kernels_of(config: ModelConfig, precision: Precision, sm: int) -> list[Kerne
     contract = replace(Contract.default(config), precision=precision)
     if precision == "bf16" and sm < 80:
         return []
-    specs = [*head_kernels(contract).values(), *head_kernels(contract, config.norm_eps).values()]
+    specs = [*head_kernels(contract).values(), *head_kernels(contract, True).values()]
     if not attention.why_no_attention(config.d_head, sm):
         specs += attention.kernel_specs(AttentionSpec.of(ring_contract(contract)))
     return list(dict.fromkeys(specs))

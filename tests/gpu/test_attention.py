@@ -1,6 +1,7 @@
 """The attention operator's compiled kernels, on the simulator, against its formula in float64."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,9 +19,9 @@ from tests.gpu.attention_cases import (
 )
 from tests.gpu.models import EVERY_CASE, cases
 from tests.simulator import SimulatedGpu
-from txl_export.backends.cuda import attention
 from txl_export.backends.cuda.attention import Program
 from txl_export.backends.cuda.device import Device
+from txl_export.backends.cuda.kernels import KEY_SPLITS, SPLIT_PROGRAMS
 
 NAMED = {"causal": CAUSAL, "two-way": TWO_WAY, "outright": OUTRIGHT, "biased": BIASED}
 
@@ -92,11 +93,9 @@ def test_arbitrary_counters_touch_only_the_operands():
 
 
 def test_splits_fill_a_chip_and_fit_the_workspace():
-    narrow = Program.compile(CAUSAL.spec, 80).narrow
-    assert attention.splits_of(narrow, 8, 1, 641, 108) == 6  # wt103-base's one token, on an A100
-    for sequences, length, chip in itertools.product((1, 7, 64), (1, 16, 17, 128), (8, 188, 1000)):
-        splits = attention.splits_of(narrow, sequences, length, 3800 + length, chip)
-        programs = sequences * -(-length // narrow.rows) * splits
-        assert splits == 1 or (
-            splits <= attention.MAX_SPLITS and programs <= attention.MAX_PROGRAMS
-        )
+    program = replace(Program.compile(CAUSAL.spec, 80), mem_len=640)
+    assert program.plan(8, 1, 1, 108)[1] == 6  # wt103-base's one token, on an A100
+    for heads, length, chip in itertools.product((1, 7, 64), (1, 16, 17, 128), (8, 188, 1000)):
+        kernel, splits = program.plan(heads, length, 3800, chip)
+        programs = heads * -(-length // kernel.rows) * splits
+        assert splits == 1 or (splits <= KEY_SPLITS and programs <= SPLIT_PROGRAMS)

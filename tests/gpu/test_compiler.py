@@ -3,6 +3,7 @@
 import itertools
 import re
 import struct
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,8 @@ from benchmarks.kernel_resources import kernels_of, preset, resources_of
 from tests.gpu.attention_cases import CAUSAL, CHIPS, TWO_WAY
 from tests.gpu.models import EVERY_CASE
 from txl_export.backends.cuda.attention import Program
-from txl_export.backends.cuda.compiler import KernelSpec, Tile, compile_kernel
+from txl_export.backends.cuda.compiler import Tile, compile_kernel
+from txl_export.backends.cuda.weights import linear_spec
 from txl_export.errors import InputError
 
 # From NVIDIA's release notes: the newest PTX that each CUDA release's driver compiles. A cubin's
@@ -57,11 +59,10 @@ if EVERY_CASE:
 
 
 def test_a_tile_that_spills_is_passed_over():
-    types = dict.fromkeys(("x", "matrix", "out"), "float32")
+    spec = linear_spec(64, "float32", "float32", "float32", ())
     large, small = Tile(64, 64, 16, warps=1), Tile(16, 16, 16)
     alone, chosen = (
-        compile_kernel(KernelSpec.of("linear.linear", tiles, **types), 80)
-        for tiles in ([large], [large, small])
+        compile_kernel(replace(spec, tiles=tiles), 80) for tiles in ((large,), (large, small))
     )
     assert resources_of(alone).spilled_bytes > 0
     assert (chosen.rows, resources_of(chosen).spilled_bytes) == (16, 0)

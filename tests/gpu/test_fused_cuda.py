@@ -85,7 +85,7 @@ def test_a_large_batch_takes_the_wide_tiles_on_each_chip(launched, model, precis
     bundle = bundle_of(model, precision)
     with SimulatedGpu(sm, multiprocessors=1):
         assert_follows_the_cpu(open_backend(bundle, "fused-cuda"), bundle, [8, 1], streams=20)
-    assert sm == 75 or {k.name for k in launched if k.rows == 64} == {"linear", "logits"}
+    assert sm == 75 or {k.name for k in launched if k.rows == 64} == {"linear", "cluster_logits"}
 
 
 @pytest.mark.parametrize("model", ["tails", "projected"])
@@ -213,7 +213,7 @@ def test_a_tail_that_nobody_needs_is_not_read(gpu, monkeypatch):
             break
     else:
         pytest.fail("no seed reached a tail")
-    table = there.head._parts[-1].table.values.address
+    table = there.head._parts.parts[-1][0].values.address
     size = gpu.memory.allocations.pop(table)
     for rule in Rule(), Rule(0.7), Rule(top_k=1):
         assert there.sample(rule, Uniforms(1)) == here.sample(rule, Uniforms(1))

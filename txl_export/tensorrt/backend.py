@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,18 @@ from txl_export.backends.cuda.compiler import AMPERE, Unpacker
 from txl_export.backends.cuda.device import Buffer, Device, Work
 from txl_export.backends.cuda.head import DeviceHead, DeviceVectors
 from txl_export.backends.cuda.pool import DevicePool, Rings, bytes_of
-from txl_export.backends.cuda.weights import Tables
-from txl_export.backends.head import ComputedHead
+from txl_export.backends.cuda.weights import Rows, upload_tables
+from txl_export.backends.head import ComputedHead, Head
 from txl_export.backends.pool import Step
 from txl_export.backends.prediction import Prediction
 from txl_export.bundle import Bundle, Contract
-from txl_export.bundle.contract import NEW, TensorSpec
+from txl_export.bundle.contract import NEW
 from txl_export.bundle.memory import Floats
 from txl_export.bundle.weights import Weights
 from txl_export.errors import UnavailableError
 from txl_export.tensorrt import plugin
 from txl_export.tensorrt.libraries import RTX, RTX_CHIPS, TITLES, load_library, message_log
-from txl_export.tensorrt.manifest import BODY, KERNELS, REBUILD, STATES, BodyLayout, Engine, sized
+from txl_export.tensorrt.manifest import BODY, KERNELS, REBUILD, BodyLayout, Engine, sized
 
 
 class TensorRtBackend(Backend):
@@ -82,11 +82,7 @@ class _Plan:
         self._our_scratch = trt.ExecutionContextAllocationStrategy.USER_MANAGED
 
     def prepare(
-        self,
-        inputs: Sequence[TensorSpec],
-        outputs: Sequence[TensorSpec],
-        sizes: tuple[int, int, int],
-        buffers: Mapping[str, Buffer],
+        self, io: Engine | BodyLayout, sizes: tuple[int, int, int], buffers: Mapping[str, Buffer]
     ) -> Work:
         """Returns what queues one run, in a context of its own, which a CUDA graph needs unchanged."""
         manifest, (batch, length, _) = self.engine.manifest, sizes
@@ -99,10 +95,10 @@ class _Plan:
         ):
             context.set_optimization_profile_async(profile, self.device.stream)
         context.set_device_memory(self._scratch.address, self._scratch.n_bytes)
-        for spec in inputs:
+        for spec in io.inputs:
             shaped = context.set_input_shape(spec.name, sized(spec, *sizes))
             self._check(shaped, f"take {batch} rows of {length} tokens")
-        bound = {spec.name: buffers[spec.name] for spec in (*inputs, *outputs)}
+        bound = {spec.name: buffers[spec.name] for spec in io.inputs + io.outputs}
         for name, buffer in bound.items():
             self._check(context.set_tensor_address(name, buffer.address), f"bind {name}")
         return functools.partial(self._enqueue, context, bound)
@@ -147,34 +143,31 @@ class _Plan:
 class _BodyPool(DevicePool):
     def __init__(self, bundle: Bundle, plan: _Plan) -> None:
         super().__init__(bundle.contract, plan.device)
-        weights, engine, tables = (
-            Weights.of(bundle),
-            plan.engine,
-            Tables(plan.device, self.contract),
-        )
+        weights, engine = Weights.of(bundle), plan.engine
+        tables = upload_tables(self.device, self.contract, weights.shared)
         self._plan, self._layout = plan, BodyLayout(self.contract, weights, engine.attention)
         layout, self._max_batch = self._layout, engine.max_batch
-        self._inputs, self._results = layout.step_inputs, layout.outputs[:1]
+        self.inputs, self.results = layout.step_inputs, layout.outputs[:1]
         first, most = engine.max_batch + 1, engine.manifest.max_streams
-        self._rings = Rings(self.device, layout.contract, layout.capacity, first, most)
-        self._tables = {name: tables[table].values for name, table in layout.tables.items()}
+        self.rings = Rings(self.device, layout.contract, layout.capacity, first, most)
+        self._tables = {name: tables[name].values for name in layout.tables}
         self.head = DeviceHead(self.device, self.contract, weights.shared, tables)
 
-    def _prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
-        layout, rings = self._layout, self._rings
+    def prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
+        layout, rings = self._layout, self.rings
         buffers = {**tensors, **self._tables}
         for name, ring in zip(self.contract.memory_names, rings.buffers, strict=True):
             buffers[name] = buffers[NEW + name] = ring
-        if layout.remember:
-            buffers[STATES] = self.device.allocate(bytes_of(layout.outputs[1], batch, length))
-        sizes = batch, length, rings.n_rows
-        enqueue = self._plan.prepare(layout.inputs, layout.outputs, sizes, buffers)
+        if layout.has_slots:
+            return self._plan.prepare(layout, (batch, length, rings.n_rows), buffers)
+        spec = layout.outputs[1]
+        buffers[spec.name] = self.device.allocate(bytes_of(spec, batch, length))
+        enqueue = self._plan.prepare(layout, (batch, length, batch), buffers)
+        states = Rows(buffers[spec.name], 0, spec.sized(batch)[-1], spec.dtype, is_padded=False)
 
         def step() -> None:
             enqueue()
-            if layout.remember:
-                shape = layout.outputs[1].sized(batch, length)[1:]
-                rings.remember(layout.remember, buffers[STATES], shape, tensors)
+            rings.remember(states, batch, length, tensors)
 
         return step
 
@@ -186,21 +179,21 @@ class _WholePool(DevicePool):
         super().__init__(contract, plan.device)
         self._plan, engine, self.head = plan, plan.engine, ComputedHead(contract)
         self._max_batch = engine.max_batch
-        self._rings = Rings(self.device, contract, contract.capacity, engine.max_batch + 1)
-        self._inputs = [spec for spec in engine.inputs if spec.name not in contract.memory_names]
-        self._results = [spec for spec in engine.outputs if not spec.name.startswith(NEW)]
+        self.rings = Rings(self.device, contract, contract.capacity, engine.max_batch + 1)
+        self.inputs = [spec for spec in engine.inputs if spec.name not in contract.memory_names]
+        self.results = [spec for spec in engine.outputs if not spec.name.startswith(NEW)]
         apart = contract.states[:1] if engine.manifest.aliased else contract.states
         self._new_states = {
             NEW + spec.name: self.device.allocate(bytes_of(spec, engine.max_batch, 1))
             for spec in apart
         }
 
-    def _prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
-        device, engine, n_bytes = self.device, self._plan.engine, batch * self._rings.row_bytes
-        rings = dict(zip(self.contract.memory_names, self._rings.buffers, strict=True))
+    def prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
+        device, engine, n_bytes = self.device, self._plan.engine, batch * self.rings.row_bytes
+        rings = dict(zip(self.contract.memory_names, self.rings.buffers, strict=True))
         buffers = {**tensors, **rings, **{NEW + name: ring for name, ring in rings.items()}}
         buffers |= self._new_states
-        enqueue = self._plan.prepare(engine.inputs, engine.outputs, (batch, length, batch), buffers)
+        enqueue = self._plan.prepare(engine, (batch, length, batch), buffers)
 
         def step() -> None:
             enqueue()
@@ -220,7 +213,7 @@ class _ScoredPrediction(Prediction):
     """Its losses are the engine's own, so scoring downloads no distribution."""
 
     def __init__(
-        self, head: ComputedHead, step: Step, log_probs: DeviceVectors, losses: DeviceVectors
+        self, head: Head, step: Step, log_probs: DeviceVectors, losses: DeviceVectors
     ) -> None:
         super().__init__(head, log_probs, step.lengths, step.targets)
         self._losses = losses

@@ -10,6 +10,7 @@ from typing import Any
 
 from txl_export.backends.cuda.compiler import AMPERE, compile_kernel, pack_kernels
 from txl_export.backends.cuda.head import head_kernels
+from txl_export.backends.cuda.pool import remember_spec
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.contract import TensorSpec
 from txl_export.bundle.weights import Weights
@@ -73,8 +74,11 @@ def run_build(job: BuildJob, progress: StageProgress) -> None:
         profiles = _profiles(layout.inputs, shapes, max_streams or 1)
         (job.folder / BODY).write_bytes(_build(trt, job, graph, profiles, progress))
         progress("compiling the head", 0, 1)
-        specs = filter(None, [*head_kernels(contract).values(), layout.remember])
-        kernels = {spec.key: compile_kernel(spec, sm) for spec in specs}
+        own, specs = layout.contract, list(head_kernels(contract).values())
+        specs += [remember_spec(own, layout.capacity, own.memory_dtype, False)] * (
+            not layout.has_slots
+        )
+        kernels = {repr(spec): compile_kernel(spec, sm) for spec in specs}
         (job.folder / KERNELS).write_bytes(pack_kernels(kernels))
     if job.plugin_library:
         shutil.copyfile(job.plugin_library, job.folder / PLUGIN_LIBRARY)

@@ -86,9 +86,8 @@ class _PluginAttention(ProjectedAttention):
     def fused(self, w: Symbols, **operands: Symbol) -> Symbols:
         table = w["positions"].operand
         assert isinstance(table, Weight)
-        dtype, tables = onnx_type(self.spec.dtype), position_tables(self.contract, table, "float32")
-        for name, values in zip(("positions", "position_bias"), tables, strict=True):
-            operands[name] = self.graph.literal(values, dtype)
+        for name, values in position_tables(self.contract, table, "float32").items():
+            operands[name] = self.graph.literal(values, onnx_type(self.spec.dtype))
         in_place = self.plugin.in_place and bool(self.spec.capacity)
         found = self.graph.plugin(
             self.spec, self.shared | operands, self.plugin.sm, in_place=in_place

@@ -12,8 +12,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from txl_export.backends.cuda.attention import remember_spec
-from txl_export.backends.cuda.compiler import KernelSpec
 from txl_export.backends.cuda.pool import TARGETS, hidden_output, step_inputs
 from txl_export.backends.cuda.weights import padded, ring_contract
 from txl_export.bundle import Bundle, Contract
@@ -50,7 +48,7 @@ class BodyLayout:
     """What a body engine takes and gives.
 
     With slots, the plugin reads and writes any stream's rings. Otherwise a batch's rings lie side
-    by side, and the engine only reads them: it gives the new states, which `remember` writes.
+    by side, and the engine only reads them: it gives the new states, which the backend writes.
     """
 
     def __init__(self, contract: Contract, weights: Weights, attention: str) -> None:
@@ -65,19 +63,16 @@ class BodyLayout:
             )
             for name, w in self.tables.items()
         ]
+        shape: tuple[int | str, ...]
         shape = STREAMS if self.has_slots else BATCH, *own.memory_shape(self.capacity)
         rings = [TensorSpec(name, own.memory_dtype, shape) for name in own.memory_names]
         self.step_inputs = step_inputs(own, slots=self.has_slots)
         self.inputs = [*self.step_inputs, *rings, *tables]
-        self.remember: KernelSpec | None = None
         if self.has_slots:
             written = [replace(ring, name=NEW + ring.name) for ring in rings]
         else:
             states = len(rings), BATCH, LENGTH, math.prod(own.memory_shape(1))
             written = [TensorSpec(STATES, own.memory_dtype, states)]
-            self.remember = remember_spec(
-                own, own.memory_dtype, slots=False, capacity=self.capacity
-            )
         self.outputs = [hidden_output(own), *written]
 
     @staticmethod

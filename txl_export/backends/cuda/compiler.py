@@ -18,13 +18,14 @@ import io
 import re
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from txl_export.errors import InputError
-from txl_export.optional import installed, require
+from txl_export.optional import installed
 
 OLDEST_SM, AMPERE = 75, 80
 CHIPS = (75, 80, 86, 87, 89, 90, 100, 120)  # others take the nearest earlier one's code, or the PTX
@@ -32,39 +33,35 @@ CHIPS = (75, 80, 86, 87, 89, 90, 100, 120)  # others take the nearest earlier on
 _PTX_VERSION = 80  # CUDA 12.0's
 _WARP = 32
 _TRITON_TYPES = {"float": "fp", "bfloat": "bf", "int": "i", "uint": "u"}
+_INDICES = ("tokens", "targets", "lengths", "seen", "slots", "rows", "parts")
 _PADDED = ("pitch", "out_pitch", "depth")
 
 
 @dataclass(frozen=True)
 class Tile:
-    """One program's share of the work: the kernel's BLOCK_M, BLOCK_N and BLOCK_K."""
+    """One program's share of the work."""
 
-    rows: int
-    columns: int
-    depth: int
+    rows: int = 1
+    columns: int = 1
+    depth: int = 1
     warps: int = 4
     stages: int = 1
 
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """A kernel and all that is fixed when it is compiled."""
+    """A kernel and all that is fixed when it is compiled. Its `repr` is its key in an engine."""
 
     function: str  # its module in `kernels`, and its name
     tiles: tuple[Tile, ...]  # the first that fits the chip's registers and shared memory is taken
-    arguments: tuple[tuple[str, Any], ...]  # each pointer's element type, and each constant
+    # Each constant, and each pointer that isn't to float32 or among _INDICES: its type, or None.
+    arguments: tuple[tuple[str, Any], ...]
     unaligned: tuple[str, ...]  # other pointers, pitches and depths are multiples of 16
 
     @classmethod
-    def of(
-        cls, function: str, tiles: Sequence[Tile], unaligned: Sequence[str] = (), **arguments: Any
-    ) -> KernelSpec:
-        given = sorted((name, value) for name, value in arguments.items() if value is not None)
-        return cls(function, tuple(tiles), tuple(given), tuple(unaligned))
-
-    @functools.cached_property
-    def key(self) -> str:
-        return repr(self)
+    def of(cls, function: str, *tiles: Tile, **arguments: Any) -> KernelSpec:
+        unaligned = tuple(arguments.pop("unaligned", ()))
+        return cls(function, tiles or (Tile(),), tuple(sorted(arguments.items())), unaligned)
 
 
 @dataclass(frozen=True)
@@ -125,21 +122,25 @@ def spilled_bytes(report: str) -> int:
 
 @functools.cache
 def _to_ptx(spec: KernelSpec, tile: Tile, chip: int) -> tuple[str, Any, tuple[str, ...]]:
-    triton = require("triton", "compiling the GPU's kernels")
+    import triton
+    import triton.language as tl
+
     module, name = spec.function.split(".")
     function = getattr(importlib.import_module(f"{__package__}.kernels.{module}"), name)
-    given = dict(spec.arguments, BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth)
-    signature, constants, aligned = {}, {}, {}
+    given, signature, constants, aligned = dict[str, Any](spec.arguments, TILE=tile), {}, {}, {}
     for index, name in enumerate(function.arg_names):
-        is_number = function.fn.__annotations__.get(name) == triton.language.int32
-        if is_number or (name.islower() and name in given):
-            signature[name] = "i32" if is_number else f"*{_triton_type(given[name])}"
-            if (name in _PADDED or not is_number) and name not in spec.unaligned:
-                aligned[index,] = [["tt.divisibility", 16]]  # so that it copies whole vectors
-        else:
-            signature[name], constants[name] = "constexpr", given.get(name)
-    if "FLOAT" in constants:
-        constants["FLOAT"] = getattr(triton.language, constants["FLOAT"])
+        is_number = function.fn.__annotations__.get(name) == tl.int32
+        value = given.get(name, "int64" if name in _INDICES else "float32")
+        if name.isupper() or value is None:
+            signature[name] = "constexpr"
+            if is_dataclass(value):  # Triton 3.6 doesn't take its fields for constants by itself
+                value = SimpleNamespace(**{k: tl.constexpr(v) for k, v in vars(value).items()})
+            constants[name] = getattr(tl, value) if name == "FLOAT" else value
+            continue
+        kind = value.rstrip("0123456789")
+        signature[name] = "i32" if is_number else f"*{_TRITON_TYPES[kind]}{value[len(kind) :]}"
+        if (name in _PADDED or not is_number) and name not in spec.unaligned:
+            aligned[index,] = [["tt.divisibility", 16]]  # so that it copies whole vectors
     options = {
         "num_warps": tile.warps,
         "num_stages": tile.stages,
@@ -158,11 +159,6 @@ def _to_ptx(spec: KernelSpec, tile: Tile, chip: int) -> tuple[str, Any, tuple[st
     parameters = [name for name in signature if name not in constants]
     hidden = len(re.findall(r"^\.param ", ptx, re.MULTILINE)) - len(parameters)
     return ptx, compiled.metadata, (*parameters, *[""] * hidden)
-
-
-def _triton_type(dtype: str) -> str:
-    kind = dtype.rstrip("0123456789")
-    return _TRITON_TYPES[kind] + dtype.removeprefix(kind)
 
 
 def pack(*items: int | str | bytes) -> bytes:

@@ -85,10 +85,10 @@ def find_gpu() -> Gpu | None:
 
 
 def launch(kernel: Kernel, grid: Sequence[int], stream: int, arguments: Arguments) -> None:
-    """Queues a kernel in the current context. Each argument is a whole number or an address."""
+    """Queues a kernel in the current context. An argument is a number or an address, or else 0."""
     function = _loaded(kernel, int(call("cuCtxGetCurrent")))
     # The driver reads as many bytes as a parameter has, and an int32 is its word's first four.
-    values = np.array([arguments[name] if name else 0 for name in kernel.parameters], np.int64)
+    values = np.array([arguments.get(name, 0) for name in kernel.parameters], np.int64)
     addresses = values.ctypes.data + 8 * np.arange(len(values), dtype=np.int64)
     sizes = *grid, *[1] * (3 - len(grid)), kernel.threads, 1, 1, kernel.shared_bytes
     call("cuLaunchKernel", function, *sizes, stream, addresses.ctypes.data, 0)
@@ -204,11 +204,11 @@ class Device:
     def kernel(self, spec: KernelSpec) -> Kernel:
         if self._kernels is None:
             return compile_kernel(spec, self.gpu.sm)
-        if spec.key not in self._kernels:
+        if repr(spec) not in self._kernels:
             raise InputError(
                 f"this engine lacks the kernel {spec.function}; build it again with this release"
             )
-        return self._kernels[spec.key]
+        return self._kernels[repr(spec)]
 
     def launch(
         self, kernel: Kernel, grid: Sequence[int], **arguments: SupportsIndex | None

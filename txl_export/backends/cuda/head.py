@@ -3,44 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from txl_export import limits
+from txl_export.backends.cuda import weights
 from txl_export.backends.cuda.compiler import Kernel, KernelSpec, Tile
 from txl_export.backends.cuda.device import Buffer, Device
-from txl_export.backends.cuda.weights import (
-    Matrix,
-    Norm,
-    Part,
-    Rows,
-    Tables,
-    compute_dtype,
-    is_quantized,
-    linear_spec,
-    multiply,
-    pad,
-    padded,
-    parts_table,
-    product_tiles,
-    read,
-)
+from txl_export.backends.cuda.kernels import VOCABULARY_SPLITS
+from txl_export.backends.cuda.weights import NARROW, WIDE, Matrix, Rows, pad, padded, read
 from txl_export.backends.head import Head, HeadDistribution
 from txl_export.backends.sampling import Rule, check_finite
 from txl_export.bundle import Contract
 from txl_export.bundle.memory import Floats, Ints
 from txl_export.bundle.weights import Weight
 
-_MAX_SPLITS = 256
-_SHAPES = {"MAX_SPLITS": _MAX_SPLITS, "MAX_PARTS": 1 << limits.MAX_CLUSTERS.bit_length()}
 _LOGITS_AT_ONCE = 2**25
-_SHARPNESS = 1e-20, 1e30  # what float32 can multiply by; beyond these, samples no longer change
 _LAST_UNIFORM = 1 - 2e-6  # float32's sums could fall short of a greater one
-_FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -52,20 +33,19 @@ class DeviceVectors:
     width: int
     pitch: int  # each row is followed by zeros up to this
     owners: tuple[Buffer, ...]
-    norm: Norm | None = None  # one that whoever reads them has yet to apply, which saves a launch
+    norm: Buffer | None = None  # one that their reader has yet to apply, which saves a launch
 
     @classmethod
-    def of(
-        cls, device: Device, buffer: Buffer, width: int, pitch: int, rows: Ints
-    ) -> DeviceVectors:
-        return cls(device, buffer.address + 4 * pitch * rows, width, pitch, (buffer,))
+    def of(cls, device: Device, rows: Rows, norm: Buffer | None = None) -> DeviceVectors:
+        addresses = rows.buffer.address + 4 * rows.pitch * np.arange(rows.count)
+        return cls(device, addresses, rows.width, rows.pitch, (rows.buffer,), norm)
 
     def __len__(self) -> int:
         return len(self.addresses)
 
-    def __getitem__(self, rows: Ints) -> DeviceVectors:
+    def __getitem__(self, rows: Ints | slice) -> DeviceVectors:
         addresses, owners = self.addresses[rows], self.owners
-        if len(addresses) == 1 and len(self) > _FEW_ROWS:  # or an idle stream would keep them all
+        if len(addresses) == 1 and len(self) > WIDE:  # or an idle stream would keep them all
             with self.device.in_use():
                 owners = (self.device.borrow(4 * self.pitch),)
                 self.device.copy(owners[0], Buffer(int(addresses[0]), 4 * self.pitch))
@@ -74,76 +54,46 @@ class DeviceVectors:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
         """Downloads each run of neighbours as one piece."""
-        size, addresses = 4 * self.pitch, (normed := self.normed()).addresses
-        runs = np.split(addresses, np.flatnonzero(np.diff(addresses) != size) + 1)
-        pieces = [Buffer(int(run[0]), len(run) * size) for run in runs if len(run)]
         with self.device.in_use():
-            rows = self.device.download(np.float32, *pieces).reshape(-1, self.pitch)
-        return rows[:, : normed.width]
-
-    def normed(self) -> DeviceVectors:
-        return self if self.norm is None else self.times(None)
+            size, x = 4 * self.pitch, self.times(None)
+            runs = np.split(x.addresses, np.flatnonzero(np.diff(x.addresses) != size) + 1)
+            pieces = [Buffer(int(run[0]), len(run) * size) for run in runs if len(run)]
+            return self.device.download(np.float32, *pieces).reshape(-1, x.pitch)[:, : x.width]
 
     def times(self, matrix: Matrix | None) -> DeviceVectors:
         """Returns the rows after their norm, times a matrix if there is one."""
-        device, x = self.device, Rows(None, "float32", len(self), self.width, self.pitch)
-        width = matrix.n_outputs if matrix else self.width
-        with device.in_use():
-            out = Rows(
-                device.borrow(4 * x.count * padded(width)), "float32", x.count, width, padded(width)
-            )
-            operands = {"rows": device.send(self.addresses), "norm": self.norm}
-            if matrix:
-                multiply(device, x, matrix, out, **operands)
-            else:
-                multiply(device, x, None, None, normed=out.buffer, **operands)
-        return DeviceVectors.of(device, out.buffer, width, out.pitch, np.arange(x.count))
+        if not (matrix or self.norm):
+            return self
+        device, width = self.device, matrix.n_outputs if matrix else self.width
+        x = Rows(device.send(self.addresses), len(self), self.width, "int64")
+        out = Rows(device.borrow(4 * x.count * padded(width)), x.count, width)
+        weights.multiply(device, x, matrix, out, norm=self.norm)
+        return DeviceVectors.of(device, out)
 
 
 @functools.cache
-def head_kernels(contract: Contract, norm_eps: float | None = None) -> dict[str, KernelSpec]:
-    """Returns all that the head launches. With `norm_eps`, its vectors have yet to be normed."""
-    if contract.output != "log_probs":
-        return {}
-    dtype, projects = compute_dtype(contract), _projects(contract)
-    shared = {"rows": "int64", "parts": "int64", **_floats("summaries", "out"), **_SHAPES}
-    shared |= {"FLOAT": dtype, "QUANTIZED": is_quantized(contract)}
-    if norm_eps is not None and not projects:
-        shared |= {"norm": "float32", "EPS": norm_eps}
+def head_kernels(contract: Contract, norms: bool = False) -> dict[str, KernelSpec]:
+    """Returns all that the head launches. With `norms`, its vectors have yet to be normed."""
+    dtype, projects = weights.ring_contract(contract).memory_dtype, _projects(contract)
 
-    def logits(rows: int, **mode: str) -> KernelSpec:
-        tiles = product_tiles(dtype, rows, 64)
-        return KernelSpec.of("head.logits", tiles, ["out_pitch"], **shared, **mode)
+    def logits(rows: int, **absent: None) -> KernelSpec:
+        fixed = {"FLOAT": dtype, "QUANTIZED": weights.is_quantized(contract), **absent}
+        tiles, norm = weights.product_tiles(dtype, rows, WIDE), norms and not projects
+        return KernelSpec.of(
+            "head.cluster_logits",
+            *tiles,
+            unaligned=["out_pitch"],
+            norm="float32" if norm else None,
+            **fixed,
+        )
 
-    kernels = {
-        "narrow": logits(16, targets="int32"),
-        "wide": logits(64, targets="int32"),
-        "logits": logits(16, requests="float32"),
-        "losses": KernelSpec.of(
-            "head.losses",
-            [Tile(1, 1, 1)],
-            targets="int32",
-            **_floats("summaries", "picked", "out"),
-            **_SHAPES,
-        ),
-        "sample": KernelSpec.of(
-            "sampling.sample",
-            [Tile(1, 1, 1024, warps=8)],
-            parts="int64",
-            tokens="int32",
-            **_floats("requests", "summaries", "logits", "candidates"),
-            **_SHAPES,
-        ),
-    }
-    pointers = frozenset(["rows", "matrix", *["norm"] * (norm_eps is not None)])
-    for is_wide in (False, True) if projects else ():
-        spec = linear_spec(is_wide, None, dtype, "float32", pointers, "none", norm_eps)
-        kernels[f"project {is_wide}"] = spec
-    return kernels
-
-
-def _floats(*pointers: str) -> dict[str, str]:
-    return dict.fromkeys(pointers, "float32")
+    kernels = {f"targets {rows}": logits(rows, requests=None) for rows in (NARROW, WIDE)}
+    kernels |= {"logits": logits(NARROW, targets=None), "losses": KernelSpec.of("head.row_losses")}
+    kernels["sample"] = KernelSpec.of("sampling.sample", Tile(warps=8))
+    for size in (NARROW, WIDE) if projects else ():
+        given = ("norm",) * norms
+        kernels[f"project {size}"] = weights.linear_spec(size, "int64", dtype, "float32", given)
+    return kernels if contract.output == "log_probs" else {}
 
 
 def _projects(contract: Contract) -> bool:
@@ -151,88 +101,69 @@ def _projects(contract: Contract) -> bool:
 
 
 class DeviceHead(Head):
+    """Its parts are as `kernels.head` describes them: the tails' totals, and then each cluster."""
+
     def __init__(
-        self,
-        device: Device,
-        contract: Contract,
-        weights: dict[str, Weight],
-        tables: Tables,
+        self, device: Device, contract: Contract, w: Mapping[str, Weight], tables: dict[str, Matrix]
     ) -> None:
         super().__init__(contract)
-        self._device, self._contract = device, contract
-        self._projection: Matrix | None = None
+        self._device, self._vocab_size = device, contract.config.vocab_size
+        self._kernels = {norms: head_kernels(contract, norms) for norms in (False, True)}
         if contract.output != "log_probs":
             return
-        clusters, self._vocab_size = range(len(self.clusters)), contract.config.vocab_size
-        projections = [weights.get(f"head_projection_{i}") for i in clusters]
-        offsets = dict.fromkeys(projections, 0)
-        if _projects(contract):
-            self._projection, offsets = _joined(device, contract, projections)
-
-        def part(table: str, bias: str, first_id: int, cluster: int) -> Part:
-            biases = device.store(read(weights[bias].data, "float32"))
-            return Part(tables[weights[table]], first_id, biases, offsets[projections[cluster]])
-
-        parts = [
-            part(f"head_table_{i}", f"head_bias_{i}", self.clusters[i].start, i) for i in clusters
-        ]
+        projections = [w.get(f"head_projection_{i}") for i in range(len(self.clusters))]
+        self._projection, offsets = _joined(device, contract, projections)
+        parts = [(Matrix(device, "float32", np.zeros((0, 1))), None, self._vocab_size, 0)]
         if contract.config.cutoffs:
-            totals = part("tails_table", "tails_bias", self._vocab_size, 0)
-        else:
-            totals = Part(Matrix("", 0, 0, Buffer(0, 0)), self._vocab_size, None)
-        self._parts = [totals, *parts]
-        self._parts_table = parts_table(device, self._parts)
+            parts = [(tables["tails_table"], self._bias(w["tails_bias"]), self._vocab_size, 0)]
+        for i, ids in enumerate(self.clusters):
+            bias = self._bias(w[f"head_bias_{i}"])
+            parts.append((tables[f"head_table_{i}"], bias, ids.start, offsets[i]))
+        self._parts, self._n_parts = weights.Parts(device, parts), len(parts)
         self._pitch = padded(self._vocab_size + len(self.clusters))
 
     def upload(self, hidden: Floats) -> DeviceVectors:
         with self._device.in_use():
-            buffer, (count, width) = self._device.send(pad(hidden)), hidden.shape
-        return DeviceVectors.of(self._device, buffer, width, padded(width), np.arange(count))
+            return DeviceVectors.of(
+                self._device, Rows(self._device.send(pad(hidden)), *hidden.shape)
+            )
 
     def join(self, parts: Sequence[DeviceVectors]) -> DeviceVectors:
         if len({part.norm for part in parts}) > 1:  # as when a restored stream joins others
-            parts = [part.normed() for part in parts]
+            with self._device.in_use():
+                parts = [part.times(None) for part in parts]
         addresses = np.concatenate([part.addresses for part in parts])
-        owners = tuple(owner for part in parts for owner in part.owners)
-        return replace(parts[0], addresses=addresses, owners=owners)
+        return replace(parts[0], addresses=addresses, owners=sum((p.owners for p in parts), ()))
 
     def losses(self, vectors: DeviceVectors, targets: Ints) -> Floats:
-        device, count, n_parts = self._device, len(targets), len(self._parts)
-        losses = np.empty(count, np.float32)
+        device, count, losses = self._device, len(targets), np.empty(len(targets), np.float32)
         if not count:
             return losses
         clusters = np.searchsorted([ids.stop for ids in self.clusters], targets, side="right")
         order = np.argsort(clusters, kind="stable")  # so that few tiles need each tail
-        kernel = self._kernel("wide" if count >= _FEW_ROWS else "narrow", vectors)
+        kernel = self._kernel(f"targets {WIDE if count >= WIDE else NARROW}", vectors)
+        splits = -(-4 * device.gpu.multiprocessors * kernel.rows // count)
         with device.in_use():
-            wanted = device.send(np.stack([targets, clusters], axis=1)[order].astype(np.int32))
-            picked, out = device.borrow(4 * count * n_parts), device.borrow(4 * count)
-            row_tiles = -(-count // kernel.rows)
-            splits = -(-4 * device.gpu.multiprocessors // row_tiles)
-            found = self._logits(
-                kernel, vectors[order], splits, [range(n_parts)], picked, n_parts, targets=wanted
-            )
-            kernel = self._kernel("losses", vectors)
-            device.launch(kernel, [count], picked=picked, out=out, **found)
+            wanted, out = np.stack([targets, clusters], axis=1)[order], device.borrow(4 * count)
+            found = self._logits(kernel, vectors[order], wanted, [range(self._n_parts)], splits)
+            device.launch(self._kernel("losses", vectors), [count], **found, losses=out)
             losses[order] = device.download(np.float32, out)
         return losses
 
     def cluster(self, index: int, vectors: DeviceVectors) -> Floats:
         ids, n_tails = self.clusters[index], 0 if index else len(self.clusters) - 1
-        found = [np.empty((0, len(ids) + n_tails), np.float32)]
+        columns = [(ids.start, len(ids))] + [(self._vocab_size, n_tails)] * bool(n_tails)
+        logits = np.empty((len(vectors), len(ids) + n_tails), np.float32)
+        kernel, parts = self._kernel("logits", vectors), range(index + 1 if index else 0, index + 2)
         for run in self._runs(len(vectors)):
-            # A request that no bound can settle has every part that is launched computed.
-            requests = self._requests([Rule(top_p=0.5)] * len(run), [()] * len(run))
+            requests = self._requests([Rule(top_p=0.5)] * len(logits[run]))  # it skips no tail
             with self._device.in_use():
-                parts = range(index + 1, index + 2) if index else range(2)
-                logits, _ = self._all_logits(vectors[run], requests, [parts])
-                starts = logits.address + 4 * self._pitch * np.arange(len(run))
-                columns = [(ids.start, len(ids))] + [(self._vocab_size, n_tails)] * bool(n_tails)
-                pieces = [Buffer(int(at) + 4 * c, 4 * n) for at in starts for c, n in columns]
-                found.append(self._device.download(np.float32, *pieces).reshape(len(run), -1))
-        shifted = np.concatenate(found)
-        shifted -= shifted.max(axis=1, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+                out = self._logits(kernel, vectors[run], requests, [parts])["logits"]
+                starts = range(0, len(requests) * self._pitch, self._pitch)
+                pieces = [out.part(4 * (at + c), 4 * n) for at in starts for c, n in columns]
+                logits[run] = self._device.download(np.float32, *pieces).reshape(len(starts), -1)
+        logits -= logits.max(axis=1, keepdims=True)
+        return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
     def sample(
         self,
@@ -240,24 +171,21 @@ class DeviceHead(Head):
         rules: Sequence[Rule],
         uniforms: Sequence[Sequence[float]],
     ) -> list[int]:
-        vectors = self.join([each.vector for each in distributions])
-        requests, device = self._requests(rules, uniforms), self._device
-        with device.in_use():
-            chosen = [
-                self._sample(vectors[run], requests[run])[0] for run in self._runs(len(rules))
-            ]
-            tokens = device.download(np.int32, *chosen).tolist()
+        vectors, requests = self.join([d.vector for d in distributions]), self._requests(rules)
+        requests[:, 3:] = np.minimum(uniforms, _LAST_UNIFORM)
+        with self._device.in_use():
+            found = [self._sample(vectors[run], requests[run])[0] for run in self._runs(len(rules))]
+            tokens = self._device.download(np.int64, *found).tolist()
         check_finite(np.nan if min(tokens) < 0 else 0)
         return tokens
 
     def top(self, distribution: HeadDistribution, k: int) -> tuple[Ints, Floats]:
-        device = self._device
+        device, room = self._device, min(4 * k + 64, self._pitch)  # nearly always enough
         with device.in_use():
-            token, pairs = self._sample(distribution.vector, self._requests([Rule(top_k=k)], [()]))
-            room = min(4 * k + 64, self._pitch)  # nearly always enough for all the candidates
+            token, pairs = self._sample(distribution.vector, self._requests([Rule(top_k=k)]))
             found = device.download(np.float32, token, pairs.part(0, 8 * room))
-            check_finite(np.nan if found[:1].view(np.int32)[0] < 0 else 0)
-            count, best, found = int(found[1]), found[2], found[3:]
+            check_finite(np.nan if found[:2].view(np.int64)[0] < 0 else 0)
+            count, best, found = int(found[2]), found[3], found[4:]
             if count >= room:
                 found = device.download(np.float32, pairs.part(8, 8 * count))
         gaps, ids = found[: 2 * count : 2], found[1 : 2 * count : 2].view(np.int32)
@@ -266,81 +194,69 @@ class DeviceHead(Head):
 
     def _sample(self, vectors: DeviceVectors, requests: Floats) -> tuple[Buffer, Buffer]:
         """Queues the launches, and returns where the tokens and the candidates will be."""
-        device, count, n_parts = self._device, len(vectors), len(self._parts)
+        device, count, parts = self._device, len(vectors), range(self._n_parts)
         # Tails have a launch of their own, in which those that no row needs are skipped. With
         # projections they are narrow, and cost less than that launch would.
-        groups = [range(n_parts)] if self._projection else [range(2), range(2, n_parts)]
-        logits, found = self._all_logits(vectors, requests, groups)
-        tokens, pairs = device.borrow(4 * count), device.borrow(8 * count * self._pitch)
-        operands = {"logits": logits, "candidates": pairs, "tokens": tokens, "pitch": self._pitch}
-        device.launch(self._kernel("sample", vectors), [count], **operands, **found)
+        groups = [parts] if self._projection else [parts[:2], parts[2:]]
+        found = self._logits(self._kernel("logits", vectors), vectors, requests, groups)
+        tokens, pairs = device.borrow(8 * count), device.borrow(8 * count * self._pitch)
+        kernel = self._kernel("sample", vectors)
+        device.launch(kernel, [count], **found, candidates=pairs, tokens=tokens)
         return tokens, pairs
-
-    def _all_logits(
-        self, vectors: DeviceVectors, requests: Floats, groups: Sequence[range]
-    ) -> tuple[Buffer, dict[str, Any]]:
-        out, sent = self._device.borrow(4 * len(vectors) * self._pitch), self._device.send(requests)
-        kernel = self._kernel("logits", vectors)
-        return out, self._logits(
-            kernel, vectors, _MAX_SPLITS, groups, out, self._pitch, requests=sent
-        )
 
     def _logits(
         self,
         kernel: Kernel,
         vectors: DeviceVectors,
-        most_splits: int,
+        questions: Ints | Floats,
         groups: Sequence[range],
-        out: Buffer,
-        out_pitch: int,
-        **question: Buffer,
+        splits: int = VOCABULARY_SPLITS,
     ) -> dict[str, Any]:
-        """Queues a launch for each group of parts, and returns what the next kernel reads."""
-        device, x = self._device, vectors.times(self._projection) if self._projection else vectors
-        splits = min(most_splits, _MAX_SPLITS, -(-max(map(len, self.clusters)) // kernel.columns))
-        found = {"parts": self._parts_table, "n_parts": len(self._parts), "splits": splits}
-        found |= {"summaries": device.borrow(12 * len(x) * len(self._parts) * splits), **question}
-        operands = {"rows": device.send(x.addresses), "norm": x.norm, "out": out, **found}
-        sizes = {"n_rows": len(x), "width": x.width, "pitch": x.pitch, "out_pitch": out_pitch}
+        """Queues a launch for each group of parts, and returns the arguments, for the next kernel."""
+        device, count, asked = self._device, len(vectors), self._device.send(questions)
+        x = vectors.times(self._projection) if self._projection else vectors
+        splits = min(splits, VOCABULARY_SPLITS, -(-max(map(len, self.clusters)) // kernel.columns))
+        pitch = self._n_parts if "targets" in kernel.parameters else self._pitch
+        found: dict[str, Any] = {"targets": asked, "requests": asked, "splits": splits}
+        found |= {"rows": device.send(x.addresses), "norm": x.norm, "n_rows": count}
+        found |= {"width": x.width, "pitch": x.pitch}
+        found |= {"parts": self._parts.buffer, "n_parts": self._n_parts}
+        found |= {"summaries": device.borrow(12 * count * self._n_parts * splits)}
+        found |= {"logits": device.borrow(4 * count * pitch), "out_pitch": pitch}
         for parts in filter(None, groups):
-            grid = -(-len(x) // kernel.rows), splits, len(parts)
-            device.launch(kernel, grid, first_part=parts.start, **operands, **sizes)
+            grid = -(-count // kernel.rows), splits, len(parts)
+            device.launch(kernel, grid, first_part=parts.start, **found)
         return found
 
     def _kernel(self, name: str, vectors: DeviceVectors) -> Kernel:
-        eps = vectors.norm.eps if vectors.norm else None
-        return self._device.kernel(head_kernels(self._contract, eps)[name])
+        return self._device.kernel(self._kernels[bool(vectors.norm)][name])
 
-    def _requests(self, rules: Sequence[Rule], uniforms: Sequence[Sequence[float]]) -> Floats:
-        requests = np.zeros((len(rules), 3 + 2 * len(self.clusters)), np.float32)
-        for request, rule, numbers in zip(requests, rules, uniforms, strict=True):
-            sharpness = min(max(1 / rule.temperature, _SHARPNESS[0]), _SHARPNESS[1])
-            request[: 3 + len(numbers)] = (
-                sharpness,
-                min(rule.top_k, self._vocab_size),
-                rule.top_p,
-                *numbers,
-            )
-        requests[:, 3:] = np.minimum(requests[:, 3:], _LAST_UNIFORM)
-        return requests
+    def _bias(self, bias: Weight) -> Buffer | None:
+        return self._device.store(read(bias.data, "float32"))
 
-    def _runs(self, count: int) -> Iterator[Ints]:
+    def _requests(self, rules: Sequence[Rule]) -> Floats:
+        """Returns them with uniforms of 0. Beyond float32's temperatures, samples no longer change."""
+        settings = np.array([(1 / rule.temperature, rule.top_k, rule.top_p) for rule in rules])
+        settings = settings.clip((1e-20, 0, 0), (1e30, self._vocab_size, 1))
+        return np.pad(settings, [(0, 0), (0, 2 * len(self.clusters))]).astype(np.float32)
+
+    def _runs(self, count: int) -> Iterator[slice]:
         """Yields as many rows at a time as have room for all their logits."""
         step = max(1, _LOGITS_AT_ONCE // self._pitch)
-        return (np.arange(first, min(first + step, count)) for first in range(0, count, step))
+        return (slice(first, first + step) for first in range(0, count, step))
 
 
 def _joined(
     device: Device, contract: Contract, projections: Sequence[Weight | None]
-) -> tuple[Matrix, dict[Weight | None, int]]:
+) -> tuple[Matrix | None, list[int]]:
     """Returns one matrix for all clusters' projections, and where each one's outputs start."""
-    dtype, blocks, offsets = compute_dtype(contract), list[NDArray[Any]](), {}
-    for projection in dict.fromkeys(projections):
-        if projection:
-            block = read(projection.data, dtype)
-        else:  # a cluster that has none gets the vector as it is
-            one = np.uint16(0x3F80) if dtype == "bfloat16" else np.ones((), dtype)
-            block = np.eye(contract.config.d_model, dtype=one.dtype) * one
-        offsets[projection] = sum(map(len, blocks))
+    if not _projects(contract):
+        return None, [0] * len(projections)
+    dtype, blocks, offsets = weights.ring_contract(contract).memory_dtype, list[Any](), {}
+    one = np.uint16(0x3F80) if dtype == "bfloat16" else np.ones((), dtype)
+    for each in dict.fromkeys(projections):
+        offsets[each] = sum(map(len, blocks))
+        # A cluster that has no projection gets the vector as it is.
+        block = read(each.data, dtype) if each else np.diag(np.full(contract.config.d_model, one))
         blocks.append(pad(block).T)
-    return Matrix.of_rows(device, dtype, np.concatenate(blocks)), offsets
+    return Matrix(device, dtype, np.concatenate(blocks)), [offsets[each] for each in projections]

@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from txl_export.backends.cuda.compiler import KernelSpec
 from txl_export.backends.cuda.device import ALIGNMENT, Buffer, Device, Work, aligned
 from txl_export.backends.cuda.head import DeviceVectors
-from txl_export.backends.cuda.weights import Norm, padded
+from txl_export.backends.cuda.weights import Rows, padded
 from txl_export.backends.head import Head
 from txl_export.backends.pool import Pool, Slot, Step
 from txl_export.backends.prediction import Prediction
 from txl_export.bundle import Contract, Memory
-from txl_export.bundle.contract import BATCH, LENGTH, LENGTHS, SEEN, TensorSpec
+from txl_export.bundle.contract import BATCH, LENGTH, SEEN, TensorSpec
 from txl_export.bundle.dtypes import DTYPES
 from txl_export.bundle.memory import Floats, Ints, from_rings, to_rings
 from txl_export.errors import InputError
@@ -37,6 +36,12 @@ def step_inputs(contract: Contract, *, slots: bool) -> list[TensorSpec]:
 
 def hidden_output(contract: Contract) -> TensorSpec:
     return TensorSpec(HIDDEN, "float32", (BATCH, LENGTH, padded(contract.hidden_width)))
+
+
+def remember_spec(contract: Contract, capacity: int, states: str, slots: bool) -> KernelSpec:
+    shape = (1, *contract.memory_shape(capacity))[-3:]
+    types = {"states": states, "rings": contract.memory_dtype, "slots": "int64" if slots else None}
+    return KernelSpec.of("attention.remember", SHAPE=shape, unaligned=["pitch"], **types)
 
 
 class Rings:
@@ -82,24 +87,13 @@ class Rings:
                     self._move(slot_in[row], self._free_row())
                 self._move(slot, row)
 
-    def remember(
-        self,
-        kernel: KernelSpec,
-        states: Buffer,
-        shape: tuple[int, int, int],
-        step: Mapping[str, Buffer],
-    ) -> None:
-        """Writes a step's states, [memories, *shape], for layers that only read the rings."""
-        (batch, length, pitch), device = shape, self._device
-        device.launch(
-            device.kernel(kernel),
-            (length, batch, len(self.buffers)),
-            states=states,
-            rings=self.buffers[0],
-            pitch=pitch,
-            ring_lines=aligned(self.buffers[0].n_bytes) // ALIGNMENT,
-            **{name: step.get(name) for name in (LENGTHS, SEEN, SLOTS)},
-        )
+    def remember(self, states: Rows, batch: int, length: int, step: Mapping[str, Buffer]) -> None:
+        """Writes a step's states, one memory's after another, for layers that only read the rings."""
+        spec = remember_spec(self.contract, self.capacity, states.dtype, SLOTS in step)
+        rings, grid = self.buffers[0], (length, batch, len(self.buffers))
+        sizes = {"pitch": states.pitch, "lines": aligned(rings.n_bytes) // ALIGNMENT}
+        kernel = self._device.kernel(spec)
+        self._device.launch(kernel, grid, states=states, rings=rings, **sizes, **step)
 
     def _give_row(self, slot: int) -> int:
         self.row_of[slot] = self._free_row()
@@ -137,14 +131,14 @@ class Rings:
 
 
 class DevicePool(Pool, ABC):
-    """A subclass sets these attributes, and supplies the layers through `_prepare`."""
+    """A subclass sets these attributes, and supplies the layers through `prepare`."""
 
     head: Head
-    _rings: Rings
+    rings: Rings
     _max_batch: int  # a larger step takes several passes
-    _inputs: list[TensorSpec]  # without SLOTS among them, row b of a batch is row b of the rings
-    _results: list[TensorSpec]  # the first is what the head reads
-    _norm: Norm | None = None  # one that the layers leave to the head
+    inputs: list[TensorSpec]  # without SLOTS among them, row b of a batch is row b of the rings
+    results: list[TensorSpec]  # the first is what the head reads
+    norm: Buffer | None = None  # one that the layers leave to the head
 
     def __init__(self, contract: Contract, device: Device) -> None:
         super().__init__(contract)
@@ -153,12 +147,12 @@ class DevicePool(Pool, ABC):
         self._bound: list[Buffer] = []
 
     @abstractmethod
-    def _prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
+    def prepare(self, batch: int, length: int, tensors: Mapping[str, Buffer]) -> Work:
         """Returns what queues one step. `tensors` has the inputs, and room for the results."""
 
     @property
     def state_bytes(self) -> int:
-        return 8 + len(self._rings.buffers) * self._rings.row_bytes
+        return 8 + len(self.rings.buffers) * self.rings.row_bytes
 
     @property
     def device_seconds(self) -> float | None:  # type: ignore[override]
@@ -178,57 +172,54 @@ class DevicePool(Pool, ABC):
 
     def _put(self, index: int, memory: Memory) -> None:
         with self.device.in_use():
-            self._rings.put(index, memory)
+            self.rings.put(index, memory)
 
     def _get(self, index: int, seen: int) -> Memory:
         with self.device.in_use():
-            return self._rings.get(index, seen)
+            return self.rings.get(index, seen)
 
     def _copy(self, source: int, target: int, seen: int) -> None:
         with self.device.in_use():
-            self._rings.copy(source, target)
+            self.rings.copy(source, target)
 
     def _drop(self, index: int) -> None:
-        self._rings.row_of.pop(index, None)
+        self.rings.row_of.pop(index, None)
 
     def _step(self, step: Step) -> Prediction:
         device, length, passes = self.device, step.segment.shape[1], self._passes(len(step.slots))
-        sizes = (
-            1 << (length - 1).bit_length(),
-            self.contract.config.segment_len,
-            self.contract.max_segment_len,
-        )
-        padded_length = min(size for size in sizes if size >= length)
+        sizes = self.contract.config.segment_len, self.contract.max_segment_len
+        padded_length = min(n for n in (1 << (length - 1).bit_length(), *sizes) if n >= length)
         batches = [min(_padded_batch(len(step.slots[rows])), self._max_batch) for rows in passes]
-        sent = self._rings.contract.feed(step.segment, step.lengths, step.token_types)
+        sent = self.rings.contract.feed(step.segment, step.lengths, step.token_types)
         sent |= {SEEN: np.array(step.seen)[:, None]}
         sent |= {} if step.targets is None else {TARGETS: step.targets}
-        places, any_rows = np.empty(len(step.slots), np.int64), self._inputs[-1].name == SLOTS
+        places, any_rows = np.empty(len(step.slots), np.int64), self.inputs[-1].name == SLOTS
         with device.in_use(), device.timed():
             # The next step overwrites the graph's own buffers, so the prediction gets copies.
             results = [
-                device.borrow(bytes_of(s, sum(batches), padded_length)) for s in self._results
+                device.borrow(bytes_of(s, sum(batches), padded_length)) for s in self.results
             ]
             for rows, batch in zip(passes, batches, strict=True):
                 if not any_rows:
-                    self._rings.gather(step.slots[rows], batch)
-                homes = np.array([self._rings.row_of[slot] for slot in step.slots[rows]])
+                    self.rings.gather(step.slots[rows], batch)
+                homes = np.array([self.rings.row_of[slot] for slot in step.slots[rows]])
                 order = np.arange(len(homes)) if any_rows else homes
                 values = {name: array[rows] for name, array in sent.items()} | {
                     SLOTS: homes[:, None]
                 }
-                found = self._graph(batch, padded_length).run(values, order)
-                for result, own in zip(results, found, strict=True):
+                outputs = self._graph(batch, padded_length).run(values, order)
+                for result, own in zip(results, outputs, strict=True):
                     device.copy(result.part(own.n_bytes // batch * rows.start), own)
                 places[rows] = rows.start + order
         tokens = (places[:, None] * padded_length + np.arange(length)).ravel()
 
-        def vectors(spec: TensorSpec, buffer: Buffer) -> DeviceVectors:
-            pitch = math.prod(spec.sized(1, 1))
-            width = self.contract.hidden_width if spec.name == HIDDEN else pitch
-            return replace(DeviceVectors.of(device, buffer, width, pitch, tokens), norm=self._norm)
-
-        return self._predict(step, *map(vectors, self._results, results))
+        vectors = []
+        for spec, buffer in zip(self.results, results, strict=True):
+            is_hidden = spec == hidden_output(self.contract)
+            width = self.contract.hidden_width if is_hidden else math.prod(spec.sized(1, 1))
+            found = Rows(buffer, sum(batches) * padded_length, width, is_padded=is_hidden)
+            vectors.append(DeviceVectors.of(device, found, self.norm)[tokens])
+        return self._predict(step, *vectors)
 
     def _predict(self, step: Step, *results: DeviceVectors) -> Prediction:
         return Prediction(self.head, results[0], step.lengths, step.targets)
@@ -237,8 +228,8 @@ class DevicePool(Pool, ABC):
         return [slice(first, first + self._max_batch) for first in range(0, count, self._max_batch)]
 
     def _graph(self, batch: int, length: int) -> _StepGraph:
-        if self._bound is not self._rings.buffers:  # the pool has grown, and graphs hold addresses
-            self._graphs, self._bound = {}, self._rings.buffers
+        if self._bound is not self.rings.buffers:  # the pool has grown, and graphs hold addresses
+            self._graphs, self._bound = {}, self.rings.buffers
         if (batch, length) not in self._graphs:
             self._graphs[batch, length] = _StepGraph(self, batch, length)
         return self._graphs[batch, length]
@@ -255,17 +246,17 @@ class _StepGraph:
 
     def __init__(self, pool: DevicePool, batch: int, length: int) -> None:
         self._device = device = pool.device
-        sizes = [bytes_of(spec, batch, length) for spec in pool._inputs]
+        sizes = [bytes_of(spec, batch, length) for spec in pool.inputs]
         starts = np.cumsum([0, *map(aligned, sizes[:-1])]).tolist()
         self._staged = np.zeros(starts[-1] + sizes[-1], np.uint8)  # so that one copy takes them all
         self._sent = device.allocate(len(self._staged))
-        tensors = {s.name: device.allocate(bytes_of(s, batch, length)) for s in pool._results}
+        tensors = {s.name: device.allocate(bytes_of(s, batch, length)) for s in pool.results}
         self._results, self._host = list(tensors.values()), {}
-        for spec, start, size in zip(pool._inputs, starts, sizes, strict=True):
+        for spec, start, size in zip(pool.inputs, starts, sizes, strict=True):
             raw = self._staged[start : start + size]
             self._host[spec.name] = raw.view(spec.dtype).reshape(spec.sized(batch, length))
             tensors[spec.name] = self._sent.part(start, size)
-        self._enqueue = pool._prepare(batch, length, tensors)
+        self._enqueue = pool.prepare(batch, length, tensors)
         self._replay: Work | None = None
 
     def run(self, values: Mapping[str, np.ndarray], rows: Ints) -> list[Buffer]:

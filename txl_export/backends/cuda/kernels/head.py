@@ -14,91 +14,82 @@ are used as `backends.sampling` uses them.
 import triton
 import triton.language as tl
 
-from txl_export.backends.cuda.kernels.linear import (
-    PART_FIELDS,
-    at_addresses,
-    part,
-    pointer,
-    product,
-    statistics,
-)
+from txl_export import limits
+from txl_export.backends.cuda.kernels import VOCABULARY_SPLITS, linear
+from txl_export.backends.cuda.kernels.linear import part, pointer, product
 
+MAX_PARTS = tl.constexpr(1 << limits.MAX_CLUSTERS.bit_length())
+MAX_SPLITS = tl.constexpr(VOCABULARY_SPLITS)
 TOTALS, SHORTLIST = tl.constexpr(0), tl.constexpr(1)
 NO_LOGIT = tl.constexpr(-1e30)  # finite, so that a split with no columns gives no NaN
 
 
 @triton.jit
-def logits(
+def cluster_logits(
     rows,
     norm,
     parts,
     targets,
     requests,
     summaries,
-    out,
+    logits,
     n_rows: tl.int32,
     width: tl.int32,
     pitch: tl.int32,
     first_part: tl.int32,
     n_parts: tl.int32,
     out_pitch: tl.int32,
-    EPS: tl.constexpr,
     FLOAT: tl.constexpr,
     QUANTIZED: tl.constexpr,
-    MAX_PARTS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TILE: tl.constexpr,
 ):
     """Computes the parts from `first_part` on, on a grid of (row tiles, splits, parts).
 
-    With `targets`, `out` gets one logit for each row and part. With `requests` it gets them all, by
+    With `targets`, `logits` gets one logit for each row and part. With `requests` it gets them all, by
     id and then the totals. A tail that no row of the tile needs is skipped, where that is known.
     """
-    first_row, split, splits = tl.program_id(0) * BLOCK_M, tl.program_id(1), tl.num_programs(1)
-    r, index = first_row + tl.arange(0, BLOCK_M), first_part + tl.program_id(2)
-    real, own = r < n_rows, out + r.to(tl.int64) * out_pitch
+    first_row, split, splits = tl.program_id(0) * TILE.rows, tl.program_id(1), tl.num_programs(1)
+    r, index = first_row + tl.arange(0, TILE.rows), first_part + tl.program_id(2)
+    real, own = r < n_rows, logits + r.to(tl.int64) * out_pitch
     table, scales, bias, first_id, count, depth, offset = part(parts, index)
-    span = tl.cdiv(tl.cdiv(count, BLOCK_N), splits) * BLOCK_N
+    span = tl.cdiv(tl.cdiv(count, TILE.columns), splits) * TILE.columns
     start = split * span
     end, needed = tl.minimum(start + span, count), index <= SHORTLIST
 
     if targets is not None:  # each is an id, and then the number of its cluster
-        cluster = tl.load(targets + 2 * r + 1, real, 0)
-        column = tl.where(
-            index == TOTALS, cluster - 1, tl.load(targets + 2 * r, real, 0) - first_id
-        )
+        cluster = tl.load(targets + 2 * r + 1, real, 0).to(tl.int32)
+        target = tl.load(targets + 2 * r, real, 0).to(tl.int32)
+        column = tl.where(index == TOTALS, cluster - 1, target - first_id)
         needed |= tl.max((cluster + SHORTLIST == index).to(tl.int32), 0) > 0
-        sharpness = tl.full([BLOCK_M], 1.0, tl.float32)
+        sharpness = tl.full([TILE.rows], 1.0, tl.float32)
     else:
         needed |= first_part == TOTALS  # the shortlist is still being computed
         row = first_row
-        while (row < tl.minimum(first_row + BLOCK_M, n_rows)) & (start < end) & ~needed:
-            found = summaries + row * n_parts * splits * 3, out + row.to(tl.int64) * out_pitch
+        while (row < tl.minimum(first_row + TILE.rows, n_rows)) & (start < end) & ~needed:
+            found = summaries + row * n_parts * splits * 3, logits + row.to(tl.int64) * out_pitch
             request = requests + row * request_size(n_parts)
-            needed = _may_need(index, found, request, parts, n_parts, splits, MAX_PARTS, MAX_SPLITS)
+            needed = _may_need(index, found, request, parts, n_parts, splits)
             row += 1
         sharpness = tl.load(requests + r * request_size(n_parts), real, 1.0)
 
-    peak = tl.full([BLOCK_M], NO_LOGIT, tl.float32)
-    total, tempered = tl.zeros([BLOCK_M], tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    peak = tl.full([TILE.rows], NO_LOGIT, tl.float32)
+    total, tempered = tl.zeros([TILE.rows], tl.float32), tl.zeros([TILE.rows], tl.float32)
     if needed & (start < end):
-        x = at_addresses(rows + r, real) + offset
-        mean, spread = statistics(x, real, norm, width, pitch, EPS)
-        for first in range(start, end, BLOCK_N):
-            n = first + tl.arange(0, BLOCK_N)
+        x = linear.rows_of(rows, r, real, pitch) + offset
+        standard = linear.statistics(x, real, norm, width, pitch)
+        for first in range(start, end, TILE.columns):
+            n = first + tl.arange(0, TILE.columns)
             kept, inside = tl.minimum(n, end - 1), (n < end)[None, :]
             if QUANTIZED and scales != 0:
                 w, s = pointer(table, tl.int8), pointer(scales, tl.float32)
-                y = product(x, real, depth, norm, mean, spread, w, s, kept, depth, BLOCK_K)
+                y = product(x, real, depth, norm, standard, w, s, kept, depth, TILE.depth)
             else:
                 floats = pointer(table, FLOAT)
-                y = product(x, real, depth, norm, mean, spread, floats, None, kept, depth, BLOCK_K)
+                y = product(x, real, depth, norm, standard, floats, None, kept, depth, TILE.depth)
             y = tl.where(inside, y + tl.load(pointer(bias, tl.float32) + kept)[None, :], NO_LOGIT)
             if targets is not None:
                 picked = tl.sum(tl.where(n[None, :] == column[:, None], y, 0.0), 1)
-                here = (column >= first) & (column < tl.minimum(first + BLOCK_N, end))
+                here = (column >= first) & (column < tl.minimum(first + TILE.columns, end))
                 tl.store(own + index, picked, real & here)
             else:
                 tl.store(own[:, None] + first_id + n[None, :], y, real[:, None] & inside)
@@ -115,18 +106,16 @@ def logits(
 
 
 @triton.jit
-def losses(
-    targets, summaries, picked, out, n_parts: tl.int32, splits: tl.int32, MAX_SPLITS: tl.constexpr
-):
-    """Gives one row's loss in each program, from what `logits` left for its target."""
+def row_losses(targets, summaries, logits, losses, n_parts: tl.int32, splits: tl.int32):
+    """Gives one row's loss in each program, from what `cluster_logits` left for its target."""
     row = tl.program_id(0)
-    summaries, picked = summaries + row * n_parts * splits * 3, picked + row * n_parts
+    summaries, picked = summaries + row * n_parts * splits * 3, logits + row * n_parts
     cluster = tl.load(targets + 2 * row + 1)
-    loss = normalizer(summaries, splits, MAX_SPLITS) - tl.load(picked + SHORTLIST + cluster)
+    loss = normalizer(summaries, splits) - tl.load(picked + SHORTLIST + cluster)
     if cluster > 0:
-        peak, log_total, _ = summary(summaries, SHORTLIST + cluster, splits, 1.0, MAX_SPLITS)
+        peak, log_total, _ = summary(summaries, SHORTLIST + cluster, splits, 1.0)
         loss += peak + log_total - tl.load(picked + TOTALS)
-    tl.store(out + row, loss)
+    tl.store(losses + row, loss)
 
 
 @triton.jit
@@ -135,7 +124,7 @@ def request_size(n_parts):
 
 
 @triton.jit
-def summary(summaries, index, splits, sharpness, MAX_SPLITS: tl.constexpr):
+def summary(summaries, index, splits, sharpness):
     """Returns a part's greatest logit and the logs of its two sums, which are -inf if it is absent."""
     split = tl.arange(0, MAX_SPLITS)
     record, present = summaries + (index * splits + split) * 3, split < splits
@@ -147,16 +136,16 @@ def summary(summaries, index, splits, sharpness, MAX_SPLITS: tl.constexpr):
 
 
 @triton.jit
-def normalizer(summaries, splits, MAX_SPLITS: tl.constexpr):
-    """Returns the logsumexp of the shortlist and the totals, whose summaries lie side by side."""
-    peak, log_total, _ = summary(summaries, 0, 2 * splits, 1.0, 2 * MAX_SPLITS)
-    return peak + log_total
+def normalizer(summaries, splits):
+    """Returns the logsumexp of the shortlist and the totals."""
+    peak, log_total, _ = summary(summaries, SHORTLIST, splits, 1.0)
+    other_peak, log_other, _ = summary(summaries, TOTALS, splits, 1.0)
+    best = tl.maximum(peak, other_peak)
+    return best + tl.log(tl.exp(peak - best + log_total) + tl.exp(other_peak - best + log_other))
 
 
 @triton.jit
-def cluster_masses(
-    found, sharpness, parts, n_parts, splits, MAX_PARTS: tl.constexpr, MAX_SPLITS: tl.constexpr
-):
+def cluster_masses(found, sharpness, parts, n_parts, splits):
     """Returns three things by part, each measured from the shortlist's greatest logit.
 
     They are that logit, each tail's total, and the log of the shortlist's tempered mass beside a
@@ -165,10 +154,10 @@ def cluster_masses(
     summaries, row_logits = found
     index = tl.arange(0, MAX_PARTS)
     is_tail = (index > SHORTLIST) & (index < n_parts)
-    peak, _, log_mass = summary(summaries, SHORTLIST, splits, sharpness, MAX_SPLITS)
-    first_total = tl.load(parts + TOTALS * PART_FIELDS + 3)
+    peak, _, log_mass = summary(summaries, SHORTLIST, splits, sharpness)
+    first_total = tl.load(parts + TOTALS * linear.PART_FIELDS + 3)
     totals = tl.load(row_logits + first_total + index - 2, is_tail, NO_LOGIT) - peak
-    counts = tl.load(parts + index * PART_FIELDS + 4, is_tail, 1).to(tl.float32)
+    counts = tl.load(parts + index * linear.PART_FIELDS + 4, is_tail, 1).to(tl.float32)
     bounds = totals * sharpness + tl.maximum(1 - sharpness, 0.0) * tl.log(counts)
     masses = tl.where(index == SHORTLIST, log_mass, tl.where(is_tail, bounds, float("-inf")))
     return peak, totals, masses
@@ -180,14 +169,10 @@ def element(vector, index):
 
 
 @triton.jit
-def _may_need(
-    index, found, request, parts, n_parts, splits, MAX_PARTS: tl.constexpr, MAX_SPLITS: tl.constexpr
-):
+def _may_need(index, found, request, parts, n_parts, splits):
     """Returns whether a row's token may depend on this tail. In doubt, it does."""
     sharpness, top_k, top_p = tl.load(request), tl.load(request + 1), tl.load(request + 2)
-    _, totals, masses = cluster_masses(
-        found, sharpness, parts, n_parts, splits, MAX_PARTS, MAX_SPLITS
-    )
+    _, totals, masses = cluster_masses(found, sharpness, parts, n_parts, splits)
     shares = tl.exp(masses - tl.max(masses, 0))
     stays = tl.load(request + 3) * tl.sum(shares, 0) < 0.999 * element(shares, SHORTLIST)
     is_plain, is_beaten = (top_k == 0) & (top_p == 1), element(totals, index) < 0

@@ -11,17 +11,11 @@ on those bits finds where a sum of weights, taken in rank order, reaches a targe
 import triton
 import triton.language as tl
 
-from txl_export.backends.cuda.kernels.head import (
-    NO_LOGIT,
-    SHORTLIST,
-    cluster_masses,
-    element,
-    normalizer,
-    request_size,
-    summary,
-)
+from txl_export.backends.cuda.kernels import head
+from txl_export.backends.cuda.kernels.head import MAX_PARTS, MAX_SPLITS, SHORTLIST, element
 from txl_export.backends.cuda.kernels.linear import part
 
+BLOCK = tl.constexpr(1024)  # logits or candidates that a program reads at a time
 WAYS = tl.constexpr(8)  # each pass over the candidates leaves an eighth of the range
 FAR = tl.constexpr(1e30)  # the gap of a token that can't occur; finite, so that 0 * FAR is 0
 
@@ -36,34 +30,34 @@ def sample(
     tokens,
     n_parts: tl.int32,
     splits: tl.int32,
-    pitch: tl.int32,
-    MAX_PARTS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    out_pitch: tl.int32,
 ):
     """Gives one row's token in each program, or -1 if its distribution isn't finite.
 
-    A row has room for `pitch` pairs in `candidates`. With top-k or top-p, the first pair gets their
+    A row has room for `out_pitch` pairs in `candidates`. With top-k or top-p, the first pair gets their
     count and the best log-probability, and each later one a candidate's gap and its id.
     """
     row, index = tl.program_id(0), tl.arange(0, MAX_PARTS)
     request, summaries = (
-        requests + row * request_size(n_parts),
+        requests + row * head.request_size(n_parts),
         summaries + row * n_parts * splits * 3,
     )
-    logits, pairs = logits + row.to(tl.int64) * pitch, candidates + row.to(tl.int64) * pitch * 2
+    logits, pairs = (
+        logits + row.to(tl.int64) * out_pitch,
+        candidates + row.to(tl.int64) * out_pitch * 2,
+    )
     sharpness, top_k, top_p = tl.load(request), tl.load(request + 1), tl.load(request + 2)
-    origin, totals, masses = cluster_masses(
-        (summaries, logits), sharpness, parts, n_parts, splits, MAX_PARTS, MAX_SPLITS
+    origin, totals, masses = head.cluster_masses(
+        (summaries, logits), sharpness, parts, n_parts, splits
     )
 
     # For each cluster: its greatest logit, that token's log-probability less the shortlist's best,
     # and the log of its tempered mass in units of that token's. A skipped tail has no tokens.
     peaks, tops = tl.zeros([MAX_PARTS], tl.float32), tl.full([MAX_PARTS], -FAR, tl.float32)
     log_masses, log_total = tl.full([MAX_PARTS], float("-inf"), tl.float32), 0.0
-    check = normalizer(summaries, splits, MAX_SPLITS)
+    check = head.normalizer(summaries, splits)
     for at in range(SHORTLIST, n_parts):
-        peak, log_total, log_mass = summary(summaries, at, splits, sharpness, MAX_SPLITS)
+        peak, log_total, log_mass = head.summary(summaries, at, splits, sharpness)
         if log_total != float("-inf"):
             top = tl.where(at == SHORTLIST, 0.0, element(totals, at) - log_total)
             peaks, tops = tl.where(index == at, peak, peaks), tl.where(index == at, top, tops)
@@ -77,21 +71,21 @@ def sample(
             at, uniform = _choose_cluster(masses, exact, request + 3, n_parts)
             _, _, _, first_id, count, _, _ = part(parts, at)
             target, peak = uniform * tl.exp(element(log_masses, at)), element(peaks, at)
-            token = first_id + _draw(logits + first_id, count, peak, sharpness, target, BLOCK_K)
+            token = first_id + _draw(logits + first_id, count, peak, sharpness, target)
         else:
             best = tl.max(tops, 0)
             mass = tl.sum(tl.exp((tops - best) * sharpness + log_masses), 0)
             if top_k > 0:
-                limit = _bound_on_top_k(summaries, splits, origin, top_k, MAX_SPLITS) + best
+                limit = _bound_on_top_k(summaries, splits, origin, top_k) + best
             else:  # all the tokens beyond this weigh less than half of what top-p leaves out
-                limit = tl.log(2 * pitch / ((1 - top_p) * mass)) / sharpness
+                limit = tl.log(2 * out_pitch / ((1 - top_p) * mass)) / sharpness
             clusters = parts, n_parts, peaks, best - tops
-            count, widest = _collect(logits, clusters, limit, pairs + 2, BLOCK_K)
+            count, widest = _collect(logits, clusters, limit, pairs + 2)
             tl.store(pairs, count.to(tl.float32))
             tl.store(pairs + 1, origin + best - check)
             tl.debug_barrier()
-            token = _draw_ranked(pairs + 2, count, widest, mass, request, BLOCK_K)
-    tl.store(tokens + row, token)
+            token = _draw_ranked(pairs + 2, count, widest, mass, request)
+    tl.store(tokens + row, token.to(tl.int64))
 
 
 @triton.jit
@@ -112,7 +106,7 @@ def _choose_cluster(masses, exact, uniforms, n_parts):
 
 
 @triton.jit
-def _draw(logits, n, peak, sharpness, target, BLOCK: tl.constexpr):
+def _draw(logits, n, peak, sharpness, target):
     """Returns the index at which the tempered weights, in order, pass the target."""
     first, found, last, before = 0, n, 0, 0.0
     while (first < n) & (found == n):
@@ -126,10 +120,12 @@ def _draw(logits, n, peak, sharpness, target, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _bound_on_top_k(summaries, splits, origin, top_k, MAX_SPLITS: tl.constexpr):
+def _bound_on_top_k(summaries, splits, origin, top_k):
     """Returns a gap below the shortlist's best within which k of its splits have their own best."""
     split = tl.arange(0, MAX_SPLITS)
-    gaps = origin - tl.load(summaries + (SHORTLIST * splits + split) * 3, split < splits, NO_LOGIT)
+    gaps = origin - tl.load(
+        summaries + (SHORTLIST * splits + split) * 3, split < splits, head.NO_LOGIT
+    )
     low, high = 0.0, 64.0
     for _ in range(10):
         middle = (low + high) / 2
@@ -139,7 +135,7 @@ def _bound_on_top_k(summaries, splits, origin, top_k, MAX_SPLITS: tl.constexpr):
 
 
 @triton.jit
-def _collect(logits, clusters, limit, pairs, BLOCK: tl.constexpr):
+def _collect(logits, clusters, limit, pairs):
     """Copies out the tokens within a gap, by id. Returns their count and the widest gap's bits."""
     parts, n_parts, peaks, top_gaps = clusters
     count, widest = 0, 0.0
@@ -161,7 +157,7 @@ def _collect(logits, clusters, limit, pairs, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _draw_ranked(pairs, n, gap, mass, request, BLOCK: tl.constexpr):
+def _draw_ranked(pairs, n, gap, mass, request):
     """Cuts the candidates by count and then by mass, and returns the one that the uniform falls on.
 
     Each of the three is a cut, which keeps the tokens within `gap` and the first `ties` at it.
@@ -172,10 +168,10 @@ def _draw_ranked(pairs, n, gap, mass, request, BLOCK: tl.constexpr):
         if (cut != 1) | (top_p < 1):
             counts = cut == 0
             target = tl.where(counts, top_k, tl.where(cut == 1, top_p, uniform) * mass)
-            new_gap = _search(pairs, n, tl.where(counts, 0.0, sharpness), target, gap, BLOCK)
+            new_gap = _search(pairs, n, tl.where(counts, 0.0, sharpness), target, gap)
             within, below, tied = 0.0, 0.0, 0.0
             for first in range(0, n, BLOCK):
-                bits, weights = _candidates(pairs, n, first, sharpness, BLOCK)
+                bits, weights = _candidates(pairs, n, first, sharpness)
                 within += tl.sum((bits < new_gap).to(tl.float32), 0)
                 below += tl.sum(tl.where(bits < new_gap, weights, 0.0), 0)
                 tied += tl.sum((bits == new_gap).to(tl.float32), 0)
@@ -187,7 +183,7 @@ def _draw_ranked(pairs, n, gap, mass, request, BLOCK: tl.constexpr):
 
     found = 0
     for first in range(0, n, BLOCK):
-        bits, _ = _candidates(pairs, n, first, 0.0, BLOCK)
+        bits, _ = _candidates(pairs, n, first, 0.0)
         is_tied = (bits == gap).to(tl.float32)
         is_last = (bits == gap) & (tl.cumsum(is_tied, 0) == ties)
         found = tl.maximum(found, tl.max(tl.where(is_last, first + tl.arange(0, BLOCK), 0), 0))
@@ -196,7 +192,7 @@ def _draw_ranked(pairs, n, gap, mass, request, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _search(pairs, n, sharpness, target, widest, BLOCK: tl.constexpr):
+def _search(pairs, n, sharpness, target, widest):
     """Returns the bits of the least gap within which the weights reach the target, or `widest`."""
     low, high = 0, tl.where(target <= 1, 0, widest)  # the likeliest token weighs 1
     while low < high:
@@ -204,7 +200,7 @@ def _search(pairs, n, sharpness, target, widest, BLOCK: tl.constexpr):
         pivots = tl.minimum(low + stride * (tl.arange(0, WAYS) + 1) - 1, high)
         sums = tl.zeros([WAYS, BLOCK], tl.float32)
         for first in range(0, n, BLOCK):
-            bits, weights = _candidates(pairs, n, first, sharpness, BLOCK)
+            bits, weights = _candidates(pairs, n, first, sharpness)
             sums += tl.where(bits[None, :] <= pivots[:, None], weights[None, :], 0.0)
         high = tl.min(tl.where(tl.sum(sums, 1) >= target, pivots, high), 0)
         low = tl.max(tl.where(pivots < high, pivots + 1, low), 0)
@@ -212,7 +208,7 @@ def _search(pairs, n, sharpness, target, widest, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _candidates(pairs, n, first, sharpness, BLOCK: tl.constexpr):
+def _candidates(pairs, n, first, sharpness):
     """Returns the bits of a block's gaps, and their weights. At a sharpness of 0 each weighs 1."""
     j = first + tl.arange(0, BLOCK)
     gaps = tl.load(pairs + 2 * j, j < n, 2 * FAR)
