@@ -12,7 +12,7 @@ from txl_export.tensorrt.manifest import PLAN
 
 
 def leave_the_plugin_out(job, progress):
-    native = graph.whole_graph(job.bundle.contract, Weights.of(job.bundle))
+    native = graph.whole_graph(job.source.contract, Weights.of(job.source))
     with mock.patch.object(graph, "whole_graph", return_value=native):
         builder.run_build(job, progress)
 
@@ -20,7 +20,7 @@ def leave_the_plugin_out(job, progress):
 def mismatch_the_profile(job, progress):
     from polygraphy.backend.trt import Profile
 
-    add, parse = Profile.add, builder.parse
+    add, parse = Profile.add, builder._Build.parse
 
     def parse_apart(*arguments):
         parsed = parse(*arguments)
@@ -32,13 +32,13 @@ def mismatch_the_profile(job, progress):
 
     with (
         mock.patch.object(Profile, "add", add_more_rows),
-        mock.patch.object(builder, "parse", parse_apart),
+        mock.patch.object(builder._Build, "parse", parse_apart),
     ):
         builder.run_build(job, progress)
 
 
 def corrupt_the_graph(job, progress):
-    sound = graph.whole_graph(job.bundle.contract, Weights.of(job.bundle))
+    sound = graph.whole_graph(job.source.contract, Weights.of(job.source))
     with mock.patch.object(
         graph, "whole_graph", return_value=sound.replace(b"Softmax", b"Softmix")
     ):
@@ -47,7 +47,7 @@ def corrupt_the_graph(job, progress):
 
 def list_kernels(job, progress):
     """Builds, and returns for each plan the kernels in the builder's log, and its flags."""
-    trt, configuration, plans = builder.load_library(job.target.library), builder._configuration, []
+    trt, configuration, plans = builder.load_library(job.target.library), builder._Build.config, []
     log = builder.message_log(trt)
 
     def record(self, severity, message):
@@ -68,7 +68,7 @@ def list_kernels(job, progress):
 
     with (
         mock.patch.object(type(log), "log", record),
-        mock.patch.object(builder, "_configuration", detailed),
+        mock.patch.object(builder._Build, "config", detailed),
     ):
         builder.run_build(job, progress)
     return dict(zip(job.parts, plans, strict=True))

@@ -127,31 +127,27 @@ def test_a_profile_for_another_chip_does_not_build_for_this_one(machine, tmp_pat
 
 
 def test_heads_that_the_kernel_cannot_take_leave_auto_native_and_refuse_the_plugin():
-    contract, turing = (
-        Contract(tiny_config(d_head=80), 8, precision="fp16"),
-        Target("tensorrt", 75, "T4"),
-    )
-    assert choose_attentions("auto", contract, turing)[0] == ["native"]
+    turing = Target("tensorrt", 75, "T4")
+    assert choose_attentions("auto", "fp16", 80, turing)[0] == ["native"]
     with pytest.raises(
         InputError, match="up to 64 wide on this chip, not 80; give --attention native"
     ):
-        choose_attentions("plugin", contract, turing)
+        choose_attentions("plugin", "fp16", 80, turing)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 def test_rtx_has_only_fp16_on_turing(precision):
-    contract = Contract(tiny_config(), 8, precision=precision)
     with pytest.raises(InputError, match="export with --precision fp16"):
-        choose_attentions("auto", contract, Target("tensorrt_rtx", 75, None))
+        choose_attentions("auto", precision, 64, Target("tensorrt_rtx", 75, None))
 
 
 def test_without_triton_auto_is_native_and_plugin_is_refused(machine):
     machine(86, "tensorrt", "polygraphy")
     here = choose_target(None, None)
     note = "Attention is native: compiling our kernels needs Triton."
-    assert choose_attentions("auto", CONTRACT, here) == (["native"], [note])
+    assert choose_attentions("auto", "fp32", 64, here) == (["native"], [note])
     with pytest.raises(UnavailableError, match="pip install triton"):
-        choose_attentions("plugin", CONTRACT, here)
+        choose_attentions("plugin", "fp32", 64, here)
 
 
 def test_each_version_and_gpu_has_its_own_timing_cache(monkeypatch, tmp_path):
@@ -159,6 +155,9 @@ def test_each_version_and_gpu_has_its_own_timing_cache(monkeypatch, tmp_path):
     here = Target("tensorrt", 87, "Orin (nvgpu)/0")
     default = tmp_path / "cache" / "txl-export" / "10.3.0-Orin-nvgpu-0.timing"
     assert build._timing_cache(here, None) == default
-    assert build._timing_cache(here, tmp_path / "new" / "mine") == tmp_path / "new" / "mine"
+    assert (
+        build._timing_cache(here, tmp_path / "new" / "my.timing") == tmp_path / "new" / "my.timing"
+    )
+    (tmp_path / "folder.timing").mkdir()
     with pytest.raises(InputError, match="can't write the timing cache"):
-        build._timing_cache(here, tmp_path)
+        build._timing_cache(here, tmp_path / "folder.timing")

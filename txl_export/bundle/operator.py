@@ -42,6 +42,7 @@ _WITH_MEMORY = (
 )
 _WHOLE_NUMBERS = ("key_mask", "token_types", "lengths", "seen", "slots")
 
+SAMPLE_SHAPES = "txl.sample_shapes"  # in a fused file's metadata: the inputs that it was checked on
 UNLIMITED = 2**30
 FOLLOWS_LENGTH = -1
 

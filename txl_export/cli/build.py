@@ -49,7 +49,17 @@ if TYPE_CHECKING:
 @click.option("--max-batch", type=int, help="The most streams in one step.")
 @click.option("--max-streams", type=int, help="The most streams open at once, with the plugin.")
 @click.option("--opt-batch", type=int, help="The batch size to tune for.")
-@click.option("--opt-length", type=int, help="The segment length to tune for.")
+@click.option(
+    "--opt-length",
+    type=int,
+    help="The usual length, to tune for.  [default: the bundle's, or the sample's]",
+)
+@click.option(
+    "--min-length", type=int, help="An ONNX file's shortest input.  [default: 1/8 of the usual]"
+)
+@click.option(
+    "--max-length", type=int, help="An ONNX file's longest input.  [default: 4 times the usual]"
+)
 @click.option("--workspace-mib", type=int, help="The scratch memory that a layer may use.")
 @click.option("--optimization-level", type=int, help="From 0, the quickest build, to 5.")
 @click.option(
@@ -79,20 +89,16 @@ if TYPE_CHECKING:
 @click.option(
     "--timing-cache",
     type=options.PATH,
-    help="The file in which TensorRT keeps its kernels' timings between builds.  [default: in ~/.cache/txl-export]",
+    help="A .timing file for TensorRT's kernel timings, which later builds reuse.  [default: in ~/.cache/txl-export]",
 )
 @options.force_option
 @json_option
 def build(bundle: Path, output: Path, as_json: bool, **choices: Any) -> None:
-    """Build a TensorRT engine from a bundle."""
-    from txl_export.bundle import Bundle
-    from txl_export.cli.destinations import check_destinations
+    """Build a TensorRT engine from a bundle, or from an ONNX file that `fuse` wrote."""
     from txl_export.workflows.build import build_engine
 
-    opened, inputs = Bundle(bundle), [choices["profile"], choices["plugin_library"]]
-    check_destinations({"--timing-cache": choices["timing_cache"]}, opened, inputs)
     with stages() as update:
-        result = build_engine(opened, output, progress=update, **choices)
+        result = build_engine(bundle, output, progress=update, **choices)
     if as_json:
         print_json(result.to_dict())
     else:
@@ -103,19 +109,21 @@ def show_build(result: BuildResult) -> None:
     from txl_export.tensorrt.libraries import TITLES
     from txl_export.tensorrt.trtexec import trtexec_command, why_no_trtexec
 
-    engine, manifest = result.engine, result.engine.manifest
+    engine, manifest, shapes = (
+        result.engine,
+        result.engine.manifest,
+        result.engine.manifest.profiles[0],
+    )
     plugins = f", {manifest.plugin_layers} layers" if manifest.plugin_layers else ""
     fields = {
         "files": ", ".join(
             f"{path} ({size(path.stat().st_size)})" for path in engine.files.values()
         ),
         "builder": f"{TITLES[manifest.library]} {manifest.library_version}",
-        "target": f"SM {manifest.sm}"
-        if manifest.sm
-        else "RTX GPUs from Ampere on; not Orin, H100 or B200",
+        "target": f"SM {manifest.sm or '80, 86, 89, 120 or 121'}",
         "precision": manifest.precision,
         "attention": manifest.attention + plugins + ", needs Python" * manifest.needs_python,
-        "takes": f"up to {engine.max_batch} streams of {manifest.profiles[0].max_length} tokens",
+        "takes": f"batches up to {engine.max_batch}, of length {shapes.min_length} to {shapes.max_length}",
         "parity": manifest.verification,
         "trtexec": trtexec_command(engine) or f"no: {why_no_trtexec(engine)}",
     }

@@ -31,8 +31,10 @@ class ProjectedAttention:
     def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
         x = self.unpadded(x)
         if self.contract.memory == "kv":
-            return self.attend(index, *self.project(x, w).chunk(3, axis=2), w)
-        return self.attend(index, self.project(x, w), *self.keys_and_values(x, w), w)
+            query, key, value = self.project(x, w).chunk(3, axis=2)
+        else:
+            query, (key, value) = self.project(x, w), self.keys_and_values(x, w)
+        return self.attend(index, query, key, value, w)
 
     def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
         """Returns the attended values. The three operands are [batch, length, heads, d_head]."""

@@ -13,22 +13,13 @@ from txl_export.backends.cuda.head import head_kernels
 from txl_export.backends.cuda.pool import remember_spec
 from txl_export.bundle import Bundle, files
 from txl_export.bundle.contract import TensorSpec
+from txl_export.bundle.integrity import describe_file
 from txl_export.bundle.weights import Weights
 from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.progress import StageProgress
+from txl_export.tensorrt import manifest
 from txl_export.tensorrt.libraries import RTX, TITLES, load_library, message_log, new_network
-from txl_export.tensorrt.manifest import (
-    BODY,
-    KERNELS,
-    PLAN,
-    PLUGIN_LIBRARY,
-    BodyLayout,
-    Engine,
-    EngineManifest,
-    Shapes,
-    sized,
-    whole_io,
-)
+from txl_export.tensorrt.manifest import BodyLayout, Shapes, sized
 from txl_export.tensorrt.plugin import load_plugin_library, register
 from txl_export.tensorrt.profiles import MAX_ELEMENTS, BuildProfile
 from txl_export.tensorrt.target import Target
@@ -39,7 +30,7 @@ _UNSOUND_PROFILE = "not self-consistent"
 
 @dataclass(frozen=True)
 class BuildJob:
-    bundle: Bundle
+    source: Bundle | Path  # a path is of an ONNX file that `fuse` wrote
     folder: Path
     target: Target
     attention: str
@@ -52,165 +43,162 @@ class BuildJob:
 
 def run_build(job: BuildJob, progress: StageProgress) -> None:
     """Writes an engine folder, marked as not verified."""
-    from txl_export.tensorrt.graph import PluginOptions, body_graph, whole_graph
-
-    trt, bundle, contract = load_library(job.target.library), job.bundle, job.bundle.contract
-    shapes, sm = job.profile.shapes(contract, whole="whole" in job.parts), job.target.sm or AMPERE
-    weights, plugin, max_streams = Weights.of(bundle), None, None
-    if job.attention == "plugin":
-        plugin = PluginOptions(sm, job.in_place)
-        load_plugin_library(trt, job.plugin_library) if job.plugin_library else register(trt)
-    inputs, outputs = whole_io(contract) if "whole" in job.parts else ([], [])
+    build = _Build(job, progress)
+    if job.attention == "plugin" and job.plugin_library:
+        load_plugin_library(build.trt, job.plugin_library)
+        shutil.copyfile(job.plugin_library, job.folder / manifest.PLUGIN_LIBRARY)
+    elif job.attention == "plugin":
+        register(build.trt)
     progress("parsing", 0, 1)
-    if inputs:
-        graph, profiles = whole_graph(contract, weights, plugin), _profiles(inputs, shapes, 1)
-        (job.folder / PLAN).write_bytes(_build(trt, job, graph, profiles, progress))
-    if "body" in job.parts:
-        layout = BodyLayout(contract, weights, job.attention)
-        if layout.has_slots:
-            ring = math.prod(contract.memory_shape(layout.capacity))
-            max_streams = min(job.profile.streams, MAX_ELEMENTS // ring)
-        graph = body_graph(contract, weights, layout, plugin)
-        profiles = _profiles(layout.inputs, shapes, max_streams or 1)
-        (job.folder / BODY).write_bytes(_build(trt, job, graph, profiles, progress))
-        progress("compiling the head", 0, 1)
-        own, specs = layout.contract, list(head_kernels(contract).values())
-        specs += [remember_spec(own, layout.capacity, own.memory_dtype, False)] * (
-            not layout.has_slots
-        )
-        kernels = {repr(spec): compile_kernel(spec, sm) for spec in specs}
-        (job.folder / KERNELS).write_bytes(pack_kernels(kernels))
-    if job.plugin_library:
-        shutil.copyfile(job.plugin_library, job.folder / PLUGIN_LIBRARY)
-    manifest = EngineManifest(
-        graph_id=bundle.graph_id,
-        precision=contract.precision,
+    facts = build.bundle(job.source) if isinstance(job.source, Bundle) else build.fused(job.source)
+    described = manifest.EngineManifest(
         attention=job.attention,
-        plugin_layers=_plugin_layers(job),
+        plugin_layers=build.plugin_layers,
         needs_python=job.attention == "plugin" and not job.plugin_library,
         library=job.target.library,
-        library_version=trt.__version__,
+        library_version=build.trt.__version__,
         sm=job.target.sm,
-        profiles=shapes,
-        inputs=inputs,
-        outputs=outputs,
+        profiles=build.shapes,
         verified=False,
         verification="not verified: it was built without its GPU",
-        body="body" in job.parts,
-        max_streams=max_streams,
         plugin_library=job.plugin_library is not None,
-        aliased=bool(plugin and job.in_place and contract.states) and contract.memory == "kv",
+        **facts,
     )
-    Engine.seal(job.folder, manifest)
+    manifest.Engine.seal(job.folder, described)
 
 
-def _build(
-    trt: Any, job: BuildJob, graph: bytes, profiles: list[Any], progress: StageProgress
-) -> Any:
-    from polygraphy.backend.trt import engine_bytes_from_network
-    from polygraphy.exception import PolygraphyException
-    from polygraphy.logger import G_LOGGER
+class _Build:
+    """`bundle` and `fused` write a source's plans, and return the manifest's facts about it."""
 
-    G_LOGGER.module_severity = G_LOGGER.CRITICAL
-    log, title = message_log(trt), f"{TITLES[job.target.library]} {trt.__version__}"
-    create_config = _configuration(trt, job, profiles, progress)
-    builder, network, parser = parse(trt, job.bundle, graph)
-    count_plugins(trt, network, _plugin_layers(job))
-    cache = str(job.timing_cache) if job.timing_cache else None
-    try:
-        plan = engine_bytes_from_network(
-            (builder, network, parser), create_config, save_timing_cache=cache
+    shapes: list[Shapes]
+    plugin_layers: int
+
+    def __init__(self, job: BuildJob, progress: StageProgress) -> None:
+        self.job, self.progress, self.trt = job, progress, load_library(job.target.library)
+        self.sm = job.target.sm or AMPERE
+
+    def bundle(self, bundle: Bundle) -> dict[str, Any]:
+        from txl_export.tensorrt.graph import PluginOptions, body_graph, whole_graph
+
+        job, contract, weights = self.job, bundle.contract, Weights.of(bundle)
+        plugin = PluginOptions(self.sm, job.in_place) if job.attention == "plugin" else None
+        self.shapes = job.profile.shapes(contract, whole="whole" in job.parts)
+        self.plugin_layers, path = (
+            contract.config.n_layers * bool(plugin),
+            bundle.path(files.WEIGHTS),
         )
-    except PolygraphyException as error:
-        raise UnavailableError(
-            f"{title} can't build this {job.bundle.contract.precision} graph with {job.attention} attention "
-            f"({log.reason()}); try another precision or attention, or a smaller --max-batch"
-        ) from error
-    if unsound := next((warning for warning in log.warnings if _UNSOUND_PROFILE in warning), None):
-        raise InputError(f"the profile doesn't fit the graph ({unsound[:300]}); lower its sizes")
-    return plan
+        facts: dict[str, Any] = {"graph_id": bundle.graph_id, "precision": contract.precision}
+        if "whole" in job.parts:
+            facts["inputs"], facts["outputs"] = manifest.whole_io(contract)
+            has_rings = contract.memory == "kv" and bool(contract.states)
+            facts["aliased"] = bool(plugin) and job.in_place and has_rings
+            self.write(manifest.PLAN, whole_graph(contract, weights, plugin), path, facts["inputs"])
+        if "body" in job.parts:
+            layout = BodyLayout(contract, weights, job.attention)
+            own, specs = layout.contract, list(head_kernels(contract).values())
+            if layout.has_slots:
+                ring = math.prod(own.memory_shape(layout.capacity))
+                facts["max_streams"] = min(job.profile.streams, MAX_ELEMENTS // ring)
+            else:
+                specs.append(remember_spec(own, layout.capacity, own.memory_dtype, False))
+            graph = body_graph(contract, weights, layout, plugin)
+            self.write(manifest.BODY, graph, path, layout.inputs, facts.get("max_streams", 1))
+            self.progress("compiling the head", 0, 1)
+            kernels = {repr(spec): compile_kernel(spec, self.sm) for spec in specs}
+            (job.folder / manifest.KERNELS).write_bytes(pack_kernels(kernels))
+        return facts | {"body": "body" in job.parts}
 
+    def fused(self, path: Path) -> dict[str, Any]:
+        from txl_export.tensorrt.fused_onnx import FusedOnnx
 
-def _plugin_layers(job: BuildJob) -> int:
-    return job.bundle.contract.config.n_layers * (job.attention == "plugin")
+        model = FusedOnnx(path)
+        self.shapes, self.plugin_layers = [model.shapes(self.job.profile)], len(model.operators)
+        self.write(manifest.PLAN, model.graph(self.sm), path, model.inputs)
+        facts = {"graph_id": describe_file(path)["sha256"], "precision": model.precision}
+        return {**facts, "inputs": model.inputs, "outputs": model.outputs}
 
+    def write(
+        self, name: str, graph: bytes, weights: Path, inputs: list[TensorSpec], streams: int = 1
+    ) -> None:
+        from polygraphy.backend.trt import Profile, engine_bytes_from_network
+        from polygraphy.exception import PolygraphyException
+        from polygraphy.logger import G_LOGGER
 
-def parse(trt: Any, bundle: Bundle, graph: bytes) -> tuple[Any, Any, Any]:
-    """Polygraphy's loaders can't parse a graph in memory whose weights are in a file."""
-    log, (builder, network) = message_log(trt), new_network(trt)
-    parser = trt.OnnxParser(network, log)
-    if not parser.parse(graph, str(bundle.path(files.WEIGHTS).resolve())):
-        reason = " ".join(parser.get_error(0).desc().split()) if parser.num_errors else log.reason()
-        raise UnavailableError(
-            f"TensorRT {trt.__version__} can't parse this {bundle.contract.precision} graph "
-            f"({reason[:400]}); upgrade it, or export with another precision"
-        )
-    return builder, network, parser
+        G_LOGGER.module_severity = G_LOGGER.CRITICAL
+        job, log, profiles = self.job, message_log(self.trt), [Profile() for _ in self.shapes]
+        for profile, sizes in zip(profiles, self.shapes, strict=True):
+            for spec in inputs:
+                best = sized(spec, sizes.opt_batch, sizes.opt_length, sizes.opt_batch)
+                most = sized(spec, sizes.max_batch, sizes.max_length, streams)
+                profile.add(spec.name, sized(spec, 1, sizes.min_length, 1), best, most)
+        parsed, cache = self.parse(graph, weights), job.timing_cache and str(job.timing_cache)
+        try:
+            plan = engine_bytes_from_network(parsed, self.config(profiles), save_timing_cache=cache)
+        except PolygraphyException as error:
+            raise UnavailableError(
+                f"{TITLES[job.target.library]} {self.trt.__version__} can't build this graph with {job.attention} "
+                f"attention ({log.reason()}); try another precision or attention, or a smaller --max-batch"
+            ) from error
+        if unsound := next((each for each in log.warnings if _UNSOUND_PROFILE in each), None):
+            raise InputError(
+                f"the profile doesn't fit the graph ({unsound[:300]}); change its sizes"
+            )
+        (job.folder / name).write_bytes(plan)
 
+    def parse(self, graph: bytes, weights: Path) -> tuple[Any, Any, Any]:
+        """Polygraphy's loaders can't parse a graph in memory whose weights are in a file."""
+        trt, log, (builder, network) = self.trt, message_log(self.trt), new_network(self.trt)
+        parser = trt.OnnxParser(network, log)
+        if not parser.parse(graph, str(weights.resolve())):
+            reason = parser.get_error(0).desc() if parser.num_errors else log.reason()
+            raise UnavailableError(
+                f"TensorRT {trt.__version__} can't parse this graph ({' '.join(reason.split())[:400]}); "
+                "upgrade it, or export with another precision"
+            )
+        layers = (network.get_layer(index) for index in range(network.num_layers))
+        found = sum(layer.type == trt.LayerType.PLUGIN_V3 for layer in layers)
+        if found != self.plugin_layers:
+            raise CheckError(
+                f"TensorRT made {found} plugin layers, not {self.plugin_layers}; "
+                "give --attention native, or upgrade TensorRT"
+            )
+        return builder, network, parser
 
-def count_plugins(trt: Any, network: Any, expected: int) -> None:
-    layers = (network.get_layer(index) for index in range(network.num_layers))
-    found = sum(layer.type == trt.LayerType.PLUGIN_V3 for layer in layers)
-    if found != expected:
-        raise CheckError(
-            f"TensorRT made {found} plugin layers, not {expected}, so it "
-            "replaced our attention; give --attention native, or upgrade TensorRT"
-        )
+    def config(self, profiles: list[Any]) -> Any:
+        """Returns what makes the builder's config."""
+        from polygraphy.backend.trt import CreateConfig
 
-
-def _profiles(inputs: list[TensorSpec], shapes: list[Shapes], streams: int) -> list[Any]:
-    from polygraphy.backend.trt import Profile
-
-    profiles = [Profile() for _ in shapes]
-    for profile, sizes in zip(profiles, shapes, strict=True):
-        for spec in inputs:
-            best = sized(spec, sizes.opt_batch, sizes.opt_length, sizes.opt_batch)
-            most = sized(spec, sizes.max_batch, sizes.max_length, streams)
-            profile.add(spec.name, sized(spec, 1, 1, 1), best, most)
-    return profiles
-
-
-def _configuration(trt: Any, job: BuildJob, profiles: list[Any], progress: StageProgress) -> Any:
-    from polygraphy.backend.trt import CreateConfig
-
-    options: dict[str, Any] = {
-        "profiles": profiles,
-        "progress_monitor": _monitor(trt, progress),
-        "builder_optimization_level": job.profile.optimization_level,
-        "profiling_verbosity": trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
-    }
-    if job.timing_cache and job.timing_cache.exists():
-        options["load_timing_cache"] = str(job.timing_cache)
-    if job.profile.workspace_mib:
-        options["memory_pool_limits"] = {
-            trt.MemoryPoolType.WORKSPACE: job.profile.workspace_mib << 20
+        trt, job, target, mib = self.trt, self.job, self.job.target, self.job.profile.workspace_mib
+        options: dict[str, Any] = {
+            "profiles": profiles,
+            "progress_monitor": _monitor(trt, self.progress),
+            "builder_optimization_level": job.profile.optimization_level,
+            "profiling_verbosity": trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
+            "memory_pool_limits": mib and {trt.MemoryPoolType.WORKSPACE: mib << 20},
         }
+        if job.timing_cache and job.timing_cache.exists():
+            options["load_timing_cache"] = str(job.timing_cache)
+        if target.library == RTX:
+            from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-    if job.target.library == RTX:
-        from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+            chips = [divmod(target.sm, 10)] if target.sm and not target.gpu else None
+            create = CreateConfigRTX(
+                **options, use_gpu=bool(target.gpu), compute_capabilities=chips
+            )
+        else:
+            create = CreateConfig(**options)
 
-        create = CreateConfigRTX(**options, **_rtx_chips(job.target))
-    else:
-        create = CreateConfig(**options)
+        def configure(builder: Any, network: Any) -> Any:
+            config = create(builder, network)
+            config.clear_flag(trt.BuilderFlag.TF32)  # fp32 means fp32
+            if target.library == RTX:  # or it may allocate in a step, which can't be captured
+                config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+            # Polygraphy's own option would turn off the preview features that are on by default.
+            aliasing = trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03
+            config.set_preview_feature(aliasing, job.attention == "plugin")
+            return config
 
-    def configure(builder: Any, network: Any) -> Any:
-        config = create(builder, network)
-        config.clear_flag(trt.BuilderFlag.TF32)  # fp32 means fp32
-        if job.target.library == RTX:  # or it may allocate in a step, which can't be captured
-            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-        # Polygraphy's own option would turn off the preview features that are on by default.
-        config.set_preview_feature(
-            trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, job.attention == "plugin"
-        )
-        return config
-
-    return configure
-
-
-def _rtx_chips(target: Target) -> dict[str, Any]:
-    if target.gpu or target.sm is None:
-        return {"use_gpu": bool(target.gpu)}
-    return {"compute_capabilities": [divmod(target.sm, 10)]}
+        return configure
 
 
 def _monitor(trt: Any, progress: StageProgress) -> Any:

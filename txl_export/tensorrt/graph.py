@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from txl_export.backends.cuda.pool import HIDDEN, SLOTS, TARGETS
 from txl_export.backends.cuda.weights import is_quantized, padded, position_tables
@@ -89,12 +90,10 @@ class _PluginAttention(ProjectedAttention):
         for name, values in position_tables(self.contract, table, "float32").items():
             operands[name] = self.graph.literal(values, onnx_type(self.spec.dtype))
         in_place = self.plugin.in_place and bool(self.spec.capacity)
-        found = self.graph.plugin(
-            self.spec, self.shared | operands, self.plugin.sm, in_place=in_place
-        )
+        found = self.graph.plugin(self.spec, self.shared | operands, self.plugin.sm, in_place)
         return found | {"attended": found["attended"].to(operands["query"].dtype)}
 
-    def without_rings(self, **changes: bool) -> None:
+    def without_rings(self, **changes: Any) -> None:
         self.spec = replace(
             self.spec, capacity=0, mem_len=0, zero_start=False, key_mask=True, **changes
         )

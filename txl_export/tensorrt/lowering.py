@@ -21,6 +21,13 @@ _MULTIPLE = 16  # at other sizes, TensorRT may dequantize a whole matrix before 
 _LARGEST_INLINE = 2**29  # a changed tensor travels in the graph, which protobuf limits to 2 GiB
 
 
+def plugin_attributes(spec: AttentionSpec, sm: int, in_place: bool) -> dict[str, Any]:
+    """Returns those of a node that is our plugin, which carries its kernels for a chip."""
+    program = ir.tensor(np.frombuffer(Program.compile(spec, sm).pack(), np.int8))
+    names = {"plugin_namespace": NAMESPACE, "plugin_version": VERSION}
+    return {**names, "program": program, "in_place": int(in_place)}
+
+
 class TensorRtBuilder(PortableBuilder):
     """A quantized model's products are in fp16, as an fp16 model's are. All else stays in fp32."""
 
@@ -29,19 +36,13 @@ class TensorRtBuilder(PortableBuilder):
         self._is_quantized, self._logit_products = is_quantized, 0
         self.tables: dict[Weight, Symbol] = {}  # those that are inputs, padded, and not stored
 
-    def plugin(
-        self, spec: AttentionSpec, operands: Symbols, sm: int, *, in_place: bool = False
-    ) -> Symbols:
-        """Adds the attention operator as our plugin, which carries its kernels for a chip."""
+    def plugin(self, spec: AttentionSpec, operands: Symbols, sm: int, in_place: bool) -> Symbols:
+        """Adds the attention operator as our plugin, and returns its outputs."""
         inputs = [operands[name].to(onnx_type(dtype)) for name, dtype in spec.inputs.items()]
-        attributes = {
-            "plugin_namespace": NAMESPACE,
-            "plugin_version": VERSION,
-            "program": ir.tensor(np.frombuffer(Program.compile(spec, sm).pack(), np.int8)),
-            "in_place": int(in_place),
-        }
         values = [self.value(each.operand) for each in inputs]
-        outputs = self.node(NAME, values, attributes, NAMESPACE, len(spec.outputs))
+        outputs = self.node(
+            NAME, values, plugin_attributes(spec, sm, in_place), NAMESPACE, len(spec.outputs)
+        )
         symbols = (Symbol(self, value, onnx_type(spec.dtype)) for value in outputs)
         return dict(zip(spec.outputs, symbols, strict=True))
 
@@ -77,7 +78,7 @@ class TensorRtBuilder(PortableBuilder):
         more_inputs = -inputs % (INT4_BLOCK if weight.is_int4 else _MULTIPLE)
         more_outputs, integers = -outputs % _MULTIPLE, self.stored(weight.data)
         if transposed or more_outputs or (more_inputs and not weight.is_int4):
-            values = integers.const_value.numpy()
+            values = np.asarray(integers.const_value)
             values = values.T if transposed else values
             padded = np.zeros((inputs + more_inputs, outputs + more_outputs), values.dtype)
             padded[: len(values), :outputs] = values
@@ -86,7 +87,7 @@ class TensorRtBuilder(PortableBuilder):
         scales = np.pad(scales, [(0, 0)] * (scales.ndim - 1) + [(0, more_outputs)])
         # TensorRT refuses a scale of 0, to which a row of zeros' would round.
         scales = np.maximum(scales.astype(np.float16), np.finfo(np.float16).smallest_subnormal)
-        layout = {"axis": 0, "block_size": INT4_BLOCK} if weight.is_int4 else {"axis": 1}
+        layout: Any = {"axis": 0, "block_size": INT4_BLOCK} if weight.is_int4 else {"axis": 1}
         matrix = self.op("DequantizeLinear", integers, self.constant(scales), **layout)
 
         x = Symbol(self, rows, FLOAT).to(_HALF)

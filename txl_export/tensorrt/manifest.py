@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +83,13 @@ class BodyLayout:
 
 @dataclass(frozen=True)
 class Shapes:
-    """One optimisation profile. It takes any size from 1 up, and is tuned for the `opt` ones."""
+    """One optimisation profile. It takes any batch from 1 up, and is tuned for the `opt` sizes."""
 
     opt_batch: int
     max_batch: int
     opt_length: int
     max_length: int
+    min_length: int = 1
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,10 @@ class EngineManifest:
     library_version: str
     sm: int | None  # None: any of TensorRT-RTX's GPUs from Ampere on
     profiles: list[Shapes]
-    inputs: list[TensorSpec]  # model.engine's; empty if the folder has only a body
-    outputs: list[TensorSpec]
     verified: bool
     verification: str  # the GPU and the parity result, or "not verified" and why
+    inputs: list[TensorSpec] = field(default_factory=list)  # model.engine's, if the folder has it
+    outputs: list[TensorSpec] = field(default_factory=list)
     body: bool = False
     max_streams: int | None = None  # in a body's pool, where the plugin limits them
     plugin_library: bool = False

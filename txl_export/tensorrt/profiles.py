@@ -20,7 +20,7 @@ MAX_ELEMENTS = 2**31 - 1  # TensorRT's limit for most tensors
 _RANGES = {
     "opt_batch": (1, limits.MAX_BATCH),
     "max_batch": (1, limits.MAX_BATCH),
-    "opt_length": (1, limits.MAX_SEGMENT_LEN),
+    **dict.fromkeys(("min_length", "opt_length", "max_length"), (1, MAX_ELEMENTS)),
     "workspace_mib": (1, 2**20),
     "optimization_level": (0, 5),
     "sm": (70, 999),
@@ -41,6 +41,8 @@ class BuildProfile:
     optimization_level: int | None = None  # the builder's own default
     sm: int | None = None  # the chip that the profile is for
     max_streams: int | None = None  # in a plugin engine's pool, idle ones included
+    min_length: int | None = None  # these two are for a fused ONNX file; a bundle has its own
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -60,6 +62,8 @@ class BuildProfile:
 
     def shapes(self, contract: Contract, *, whole: bool = True) -> list[Shapes]:
         """Returns the optimisation profiles. The general one comes first: a runtime defaults to it."""
+        if self.min_length or self.max_length:
+            raise InputError("a bundle sets its own lengths; export it with --max-segment-len")
         batches = self.opt_batch, max(self.max_batch, PARITY_BATCH)
         _check_volume(
             contract if whole else dataclasses.replace(contract, output="hidden"), batches[1]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from txl_export.backends.cuda.attention import why_no_attention
 from txl_export.backends.cuda.device import find_gpu
-from txl_export.bundle import Contract
 from txl_export.errors import InputError, UnavailableError
 from txl_export.optional import PackageError, installed
 from txl_export.tensorrt.libraries import (
@@ -70,23 +69,26 @@ def choose_target(library: str | None, sm: int | None) -> Target:
 
 
 def choose_attentions(
-    attention: str, contract: Contract, target: Target, plugin_library: bool = False
+    attention: str, precision: str, d_head: int, target: Target, needs_plugin: str | None = None
 ) -> tuple[list[str], list[str]]:
-    """Returns the kinds to build, and notes that tell the user what was left out."""
+    """Returns the kinds to build, and notes that tell the user what was left out.
+
+    `needs_plugin` names what rules native attention out.
+    """
     if attention not in ATTENTIONS:
         raise InputError(f"attention is {attention!r}; give one of {', '.join(ATTENTIONS)}")
-    if contract.precision not in precisions_of(target.library, target.sm):
+    if precision not in precisions_of(target.library, target.sm):
         raise InputError(
-            f"{TITLES[target.library]} has no {contract.precision} arithmetic for SM {target.sm}; "
+            f"{TITLES[target.library]} has no {precision} arithmetic for SM {target.sm}; "
             "export with --precision fp16"
         )
-    if plugin_library:
+    if needs_plugin:
         if attention == "native":
-            raise InputError("--plugin-library and --attention native exclude each other; drop one")
+            raise InputError(f"{needs_plugin} and --attention native exclude each other; drop one")
         attention = "plugin"
     if attention == "native":
         return ["native"], []
-    reason = why_no_attention(contract.config.d_head, target.sm)
+    reason = why_no_attention(d_head, target.sm)
     if attention == "plugin":
         if reason and not installed("triton"):
             raise PackageError("compiling the plugin needs Triton", "pip install triton")

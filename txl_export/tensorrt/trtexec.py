@@ -37,9 +37,13 @@ def trtexec_command(engine: Engine) -> str | None:
     """Returns it for a POSIX shell, unless `why_no_trtexec` has a reason."""
     if why_no_trtexec(engine):
         return None
-    built = engine.manifest
+    built, names = engine.manifest, [spec.name for spec in engine.inputs]
+    # A model that keeps a memory is timed on one token, and any other at its usual length.
+    length = 1 if SEEN in names else built.profiles[-1].opt_length
     # One pattern for all the memories, which have one shape.
-    shapes = {"mem_*" if s.name.startswith("mem_") else s.name: s.sized(1) for s in built.inputs}
+    shapes = {
+        "mem_*" if s.name.startswith("mem_") else s.name: s.sized(1, length) for s in built.inputs
+    }
     words = [
         "tensorrt_rtx" if built.library == RTX else "trtexec",
         f"--loadEngine={engine.whole_file()}",
@@ -49,6 +53,8 @@ def trtexec_command(engine: Engine) -> str | None:
         "--noDataTransfers",
         *([] if built.library == RTX else ["--useCudaGraph"]),
     ]
+    if length > 1:
+        return shlex.join(words)
     counters = (spec.name for spec in built.inputs if spec.dtype == "int64")
     loads = ",".join(f"{name}:$d/{'many' if name == SEEN else 'one'}" for name in counters)
     writes = (f"printf '{_octal(value)}' > \"$d/{name}\"" for name, value in _VALUES.items())

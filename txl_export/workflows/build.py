@@ -16,7 +16,7 @@ from typing import Any
 from txl_export.backends.cuda.compiler import why_no_kernels
 from txl_export.bundle import Bundle, files
 from txl_export.errors import CheckError, InputError, UnavailableError
-from txl_export.limits import check_range
+from txl_export.limits import check_choice, check_range
 from txl_export.optional import require
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage import atomic
@@ -50,7 +50,7 @@ class BuildResult:
     engine: Engine
     trials: list[Trial]  # empty without the GPU
     notes: list[str]
-    verify_command: str
+    verify_command: str | None
     seconds: float
 
     def to_dict(self) -> dict[str, Any]:
@@ -82,41 +82,44 @@ def build_engine(
 ) -> BuildResult:
     """Writes an engine folder. With the target GPU here, only an engine that passes parity is kept.
 
-    `parts` is "body" for our own backend, "whole" for other programs, or "all". With `in_place`
-    off, the whole engine's plugin copies its rings, for a program that binds outputs apart. `sizes`,
-    such as `max_batch`, replace the profile's.
+    `bundle` may also be an ONNX file that `fuse` wrote. `parts` is "body" for our own backend,
+    "whole" for other programs, or "all". With `in_place` off, the whole engine's plugin copies its
+    rings, for a program that binds outputs apart. `sizes`, such as `max_batch`, replace the profile's.
     """
     started, output = time.perf_counter(), Path(output)
-    bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
-    profile = load_profile(profile, **sizes)
-    if parts not in PARTS:
-        raise InputError(f"parts is {parts!r}; give one of {', '.join(PARTS)}")
-    profile.shapes(bundle.contract, whole=parts != "body")  # refuses bad sizes before any work
+    profile, (source, precision, d_head) = load_profile(profile, **sizes), _opened(bundle)
+    check_choice("parts", parts, PARTS)
     target = choose_target(library, profile.sm if sm is None else check_range("sm", sm, 70, 999))
-    attentions, notes = choose_attentions(attention, bundle.contract, target, bool(plugin_library))
+    needs_plugin = (
+        "a fused ONNX file" if isinstance(source, Path) else plugin_library and "--plugin-library"
+    )
+    attentions, notes = choose_attentions(
+        attention, precision, d_head, target, needs_plugin or None
+    )
     wanted = ("whole", "body") if parts == "all" else (parts,)
     if "body" in wanted and (reason := why_no_kernels(target.sm)):
         if parts == "body":
             raise UnavailableError(f"{reason}; give --parts whole")
         wanted = ("whole",)
         notes.append(f"Only the whole engine was built: {reason}.")
-    if profile.max_batch < PARITY_BATCH:
-        notes.append(f"The engine takes batches up to {PARITY_BATCH}, which parity needs.")
-    require("onnx_ir", "building an engine", "onnx onnx-ir")
-    bundle.path(files.WEIGHTS)
+    command, verification = None, "not verified: parity can't run the engine of an ONNX file"
+    if isinstance(source, Bundle):
+        profile.shapes(source.contract, whole=parts != "body")  # refuses bad sizes before any work
+        command = shlex.join(["txl-export", "parity", str(source.folder), "--engine", str(output)])
+        verification = f"not verified; on the target GPU, run: {command}"
+        if profile.max_batch < PARITY_BATCH:
+            notes.append(f"The engine takes batches up to {PARITY_BATCH}, which parity needs.")
     cache = _timing_cache(target, Path(timing_cache) if timing_cache else None)
     plugin = Path(plugin_library).absolute() if plugin_library else None
-    command = shlex.join(["txl-export", "parity", str(bundle.folder), "--engine", str(output)])
 
     with atomic.new_folder(output, force=force, is_ours=Engine.is_engine) as draft:
         jobs = [
-            BuildJob(bundle, draft / kind, target, kind, profile, cache, wanted, plugin, in_place)
+            BuildJob(source, draft / kind, target, kind, profile, cache, wanted, plugin, in_place)
             for kind in attentions
         ]
-        if target.gpu is None:
+        if target.gpu is None or command is None:
             _build(jobs[0], progress)
             trials, kept = [], jobs[0].attention
-            verification = f"not verified; on the target GPU, run: {command}"
         else:
             trials = [_build_and_try(job, progress, alone=len(jobs) == 1) for job in jobs]
             best = _fastest(trials)
@@ -135,6 +138,23 @@ def build_engine(
             draft, dataclasses.replace(manifest, verified=bool(trials), verification=verification)
         )
     return BuildResult(Engine(output), trials, notes, command, time.perf_counter() - started)
+
+
+def _opened(given: Bundle | str | os.PathLike[str]) -> tuple[Bundle | Path, str, int]:
+    """Returns the bundle or the fused file's path, its precision, and its heads' width."""
+    require("onnx_ir", "building an engine", "onnx onnx-ir")
+    if not isinstance(given, Bundle):
+        path = Path(given)
+        if path.suffix == ".onnx" and not (
+            path.name == files.MODEL and (path.parent / files.MANIFEST).exists()
+        ):
+            from txl_export.tensorrt.fused_onnx import FusedOnnx
+
+            model = FusedOnnx(path)
+            return path.absolute(), model.precision, model.d_head
+        given = Bundle(path)
+    given.path(files.WEIGHTS)
+    return given, given.contract.precision, given.contract.config.d_head
 
 
 def _build(job: BuildJob, progress: StageProgress) -> None:
@@ -160,12 +180,14 @@ def run_trial(job: BuildJob, progress: StageProgress) -> Trial:
 
     if job.plugin_library:
         load_plugin_library(load_library(job.target.library), job.plugin_library)
+    assert isinstance(job.source, Bundle)
     for part in job.parts:
-        backend = None  # frees the last one first
-        backend = TensorRtBackend(job.bundle, job.folder, whole=part == "whole")
-        parity = check_parity(job.bundle, backend, progress=lambda *done: progress("parity", *done))
+        backend = TensorRtBackend(job.source, job.folder, whole=part == "whole")
+        parity = check_parity(job.source, backend, progress=lambda *done: progress("parity", *done))
         if not parity.passed:
             return Trial(job.attention, False, parity.summary)
+        if part != job.parts[-1]:
+            del backend  # so that the GPU never holds both
     progress("timing", 0, 1)
     sizes = backend.engine.manifest.profiles[0]
     (timing,) = time_backends(
@@ -189,17 +211,15 @@ def _labelled(job: BuildJob, progress: StageProgress) -> StageProgress:
 
 def _timing_cache(target: Target, given: Path | None) -> Path | None:
     """TensorRT refuses a cache from another version or GPU, so each pair has its own."""
+    if given and given.suffix not in (".timing", ".cache"):
+        raise InputError(f"--timing-cache would replace {given}; name a .timing or .cache file")
     if target.library != TENSORRT:
         if given:
             raise InputError("TensorRT-RTX times nothing while it builds; drop --timing-cache")
         return None
-    if given is None:
-        version = require(TENSORRT, "building an engine").__version__
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        name = re.sub(r"[^\w.]+", "-", f"{version} {target.gpu}")
-        path = home / "txl-export" / f"{name}.timing"
-    else:
-        path = given
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    name = re.sub(r"[^\w.]+", "-", f"{require(TENSORRT, 'building').__version__} {target.gpu}")
+    path = given or home / "txl-export" / f"{name}.timing"
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
     if os.access(path.parent, os.W_OK) and not path.is_dir():

@@ -22,19 +22,7 @@ from txl_export.tensorrt import libraries
 from txl_export.tensorrt.libraries import RTX, TENSORRT, TITLES, installed_libraries
 from txl_export.version import VERSION
 
-_LISTED = (
-    "numpy",
-    "torch",
-    "onnx",
-    "onnx-ir",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "tensorrt",
-    "tensorrt-rtx",
-    "polygraphy",
-    "triton",
-    "cuda-bindings",
-)
+_LISTED = "numpy torch onnx onnx-ir onnxruntime onnxruntime-gpu tensorrt tensorrt-rtx polygraphy triton cuda-bindings"
 _COMPILE_FUSED = "pip install ziglang && python -m txl_export.backends.cpu.compiler"
 _SECONDS = 120
 _RELU = bytes.fromhex(  # a graph with one node
@@ -49,7 +37,7 @@ class Gap:
     remedy: str
 
 
-Check = Callable[[], Gap | None]
+Check = Gap | Callable[[], Gap | None] | None  # a gap that is known, or what looks for one
 
 
 @dataclass(frozen=True)
@@ -74,29 +62,17 @@ class Diagnosis:
 
 def diagnose() -> Diagnosis:
     """Returns what works on this machine, with the problem and its remedy for all that doesn't."""
-    packages = {name: _version(name) for name in _LISTED}
+    packages = {name: _version(name) for name in _LISTED.split()}
     gpu, no_gpu, no_driver = _find_gpu()
     sm, cuda_12 = gpu.sm if gpu else None, libraries.has_cuda_12(gpu)
     library = libraries.builder_for(sm, gpu is not None, installed_libraries())
 
-    def has_gpu() -> Gap | None:
-        return no_gpu
-
-    def has_driver() -> Gap | None:
-        """PyTorch and ONNX Runtime reach the GPU without cuda-bindings."""
-        return no_driver
-
-    def one_runtime() -> Gap | None:
-        if not (packages["onnxruntime"] and packages["onnxruntime-gpu"]):
-            return None
+    two_runtimes = old_gpu = None
+    if packages["onnxruntime"] and packages["onnxruntime-gpu"]:
         remedy = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
-        return Gap("onnxruntime and onnxruntime-gpu overwrite each other", remedy)
-
-    def recent_gpu() -> Gap | None:
-        if gpu is None or gpu.sm >= OLDEST_SM:
-            return None
-        return Gap(f"{gpu.name} is older than Turing", "txl-export build --attention native")
-
+        two_runtimes = Gap("onnxruntime and onnxruntime-gpu overwrite each other", remedy)
+    if gpu and gpu.sm < OLDEST_SM:
+        old_gpu = Gap(f"{gpu.name} is older than Turing", "txl-export build --attention native")
     install = libraries.install_command(library, gpu)
     engines = [_modules(install, library), probe(install, try_builder, library, bool(gpu))]
     builder = [
@@ -106,9 +82,10 @@ def diagnose() -> Diagnosis:
     ]
     triton = _modules("pip install triton", "triton")
     torch = _modules("pip install torch", "torch")
-    torch_cuda = [has_driver, torch, probe(_torch_remedy(cuda_12), torch_sees_gpu)]
-    on_cpu = [_modules("pip install onnxruntime", "onnxruntime"), one_runtime]
-    on_cuda = [has_driver, *on_cpu, _provider("CUDA", _cuda_provider_remedy(cuda_12))]
+    torch_cuda = [no_driver, torch, probe(_torch_remedy(cuda_12), torch_sees_gpu)]
+    on_cpu = [_modules("pip install onnxruntime", "onnxruntime"), two_runtimes]
+    # PyTorch and ONNX Runtime reach the GPU without cuda-bindings, so they need only its driver.
+    on_cuda = [no_driver, *on_cpu, _provider("CUDA", _cuda_provider_remedy(cuda_12))]
     checks: dict[str, list[Check]] = {
         "export": [_modules("pip install torch onnx onnx-ir", "torch", "onnx", "onnx_ir"), *on_cpu],
         "backend fused": [probe(_COMPILE_FUSED, fused_library)],
@@ -118,9 +95,9 @@ def diagnose() -> Diagnosis:
         ],
         "backend eager": [torch],
         "build, native attention": builder,
-        "build, plugin attention": [*builder, triton, recent_gpu],
-        "backend tensorrt": [has_gpu, *engines],
-        "backend fused-cuda": [has_gpu, triton, recent_gpu],
+        "build, plugin attention": [*builder, triton, old_gpu],
+        "backend tensorrt": [no_gpu, *engines],
+        "backend fused-cuda": [no_gpu, triton, old_gpu],
         "backend onnxruntime-cuda": on_cuda,
         "backend onnxruntime-tensorrt": [
             *on_cuda,
@@ -143,17 +120,14 @@ def diagnose() -> Diagnosis:
         "python": platform.python_version(),
         "platform": platform.platform(),
     }
-    described = gpu and {
-        "name": gpu.name,
-        "sm": gpu.sm,
-        "driver_cuda": "{}.{}".format(*gpu.cuda_version),
-    }
+    cuda = ".".join(map(str, gpu.cuda_version)) if gpu else None
+    described = {"name": gpu.name, "sm": gpu.sm, "driver_cuda": cuda} if gpu else None
     return Diagnosis(system, described, packages, capabilities)
 
 
 def _first_gaps(checks: dict[str, list[Check]]) -> dict[str, Gap | None]:
     """A capability's first gap is the one to mend. A check that several share runs once."""
-    outcome = functools.cache(lambda check: check())
+    outcome = functools.cache(lambda check: check() if callable(check) else check)
     return {name: next(filter(None, map(outcome, steps)), None) for name, steps in checks.items()}
 
 
@@ -198,19 +172,18 @@ def _version(package: str) -> str | None:
     return None
 
 
-def _modules(remedy: str, *modules: str) -> Check:
-    def check() -> Gap | None:
-        absent = [module for module in modules if not installed(module)]
-        return Gap(f"{absent[0]} is not installed", remedy) if absent else None
-
-    return check
+def _modules(remedy: str, *modules: str) -> Gap | None:
+    absent = [module for module in modules if not installed(module)]
+    return Gap(f"{absent[0]} is not installed", remedy) if absent else None
 
 
 def _provider(prefix: str, remedy: str) -> Check:
     return probe(remedy, open_provider, f"{prefix}ExecutionProvider")
 
 
-def probe(remedy: str, trial: Callable[..., str | None], *arguments: Any) -> Check:
+def probe(
+    remedy: str, trial: Callable[..., str | None], *arguments: Any
+) -> Callable[[], Gap | None]:
     """Runs `trial`, which returns any problem, in a child, because a broken library can abort or hang."""
 
     def check() -> Gap | None:

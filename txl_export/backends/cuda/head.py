@@ -113,12 +113,14 @@ class DeviceHead(Head):
             return
         projections = [w.get(f"head_projection_{i}") for i in range(len(self.clusters))]
         self._projection, offsets = _joined(device, contract, projections)
-        parts = [(Matrix(device, "float32", np.zeros((0, 1))), None, self._vocab_size, 0)]
-        if contract.config.cutoffs:
-            parts = [(tables["tails_table"], self._bias(w["tails_bias"]), self._vocab_size, 0)]
+        names = [("tails_table", "tails_bias", self._vocab_size, 0)] * bool(contract.config.cutoffs)
         for i, ids in enumerate(self.clusters):
-            bias = self._bias(w[f"head_bias_{i}"])
-            parts.append((tables[f"head_table_{i}"], bias, ids.start, offsets[i]))
+            names.append((f"head_table_{i}", f"head_bias_{i}", ids.start, offsets[i]))
+        parts: Any = [
+            (tables[t], device.store(read(w[b].data, "float32")), *at) for t, b, *at in names
+        ]
+        if not contract.config.cutoffs:  # there are no totals
+            parts.insert(0, (Matrix(device, "float32", np.zeros((0, 1))), None, 0, 0))
         self._parts, self._n_parts = weights.Parts(device, parts), len(parts)
         self._pitch = padded(self._vocab_size + len(self.clusters))
 
@@ -230,9 +232,6 @@ class DeviceHead(Head):
 
     def _kernel(self, name: str, vectors: DeviceVectors) -> Kernel:
         return self._device.kernel(self._kernels[bool(vectors.norm)][name])
-
-    def _bias(self, bias: Weight) -> Buffer | None:
-        return self._device.store(read(bias.data, "float32"))
 
     def _requests(self, rules: Sequence[Rule]) -> Floats:
         """Returns them with uniforms of 0. Beyond float32's temperatures, samples no longer change."""

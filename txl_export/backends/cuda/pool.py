@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -259,10 +260,11 @@ class _StepGraph:
         self._enqueue = pool.prepare(batch, length, tensors)
         self._replay: Work | None = None
 
-    def run(self, values: Mapping[str, np.ndarray], rows: Ints) -> list[Buffer]:
+    def run(self, values: Mapping[str, Any], rows: Ints) -> list[Buffer]:
         self._staged[:] = 0
         for name in self._host.keys() & values.keys():
-            self._host[name][(rows, *map(slice, values[name].shape[1:]))] = values[name]
+            places: Any = rows, *map(slice, values[name].shape[1:])
+            self._host[name][places] = values[name]
         self._device.upload(self._sent, self._staged)
         (self._replay or self._enqueue)()
         if self._replay is None:  # a shape's first run does work that can't be captured

@@ -107,7 +107,8 @@ def upload_tables(device: Device, contract: Contract, w: Mapping[str, Weight]) -
     @functools.cache
     def uploaded(table: Weight) -> Matrix:
         dtype = "int8" if table.scales else ring_contract(contract).memory_dtype
-        return Matrix(device, dtype, read(table.data, dtype), table.scales and read(table.scales))
+        scales = read(table.scales) if table.scales else None
+        return Matrix(device, dtype, read(table.data, dtype), scales)
 
     return {name: uploaded(table) for name, table in w.items() if "_table" in name}
 
