@@ -93,8 +93,11 @@ def test_the_classifier():
 
 
 def test_the_agent():
-    expected, agent = EXPECTED["agent"], Agent(load(V2 / "fused" / "agent"))
-    steps = zip(expected["observations"], expected["rewards"], strict=True)
-    decisions = [agent.act([observation], [reward]) for observation, reward in steps]
-    outputs = [[*each.logits[0], each.values[0]] for each in decisions]
+    """The outputs were stored when an agent showed its network each reward at once."""
+    expected, model = EXPECTED["agent"], load(V2 / "fused" / "agent")
+    rewards = [0, 0, *expected["rewards"][1:]]
+    inputs = np.column_stack([expected["observations"], rewards[:-1], rewards[1:]])
+    outputs = Predictor(model)(inputs).outputs
     np.testing.assert_allclose(outputs, expected["logits_and_value"], atol=1e-4)
+    first = Agent(model).act(expected["observations"][:1])
+    np.testing.assert_allclose([*first.logits[0], first.values[0]], outputs[0], atol=1e-4)

@@ -72,4 +72,6 @@ def agent_bundle(name, **options):
 def copy_the_docs_models():
     """Into the current folder, under the names that docs/models.md gives them."""
     shutil.copytree(xlnet("classifier"), "my-classifier")
+    shutil.copytree(xlnet("answerer"), "my-answerer")
     shutil.copytree(policy("plain"), "my-policy")
+    Path("reviews.csv").write_text('id,review\n1,The cat sat on the mat.\n2,\n3,"No, a dog ran."\n')

@@ -214,7 +214,7 @@ def test_the_same_rows_are_written_with_every_score():
     assert (first["predicted_label"], first["error"]) == (labels["label"], "")
     scores = {name: float(first[f"score_{name}"]) for name in labels["probabilities"]}
     assert scores == pytest.approx(labels["probabilities"], abs=1e-5)
-    assert "in.csv:5: 'text' is empty" in empty["error"]
+    assert "in.csv:5: the text is empty" in empty["error"]
     assert (wide["unread"], wide["predicted_label"]) == ("c", "")
 
     run_files(classifier(), "in.csv", "out.json")

@@ -115,7 +115,7 @@ class DocumentEncoder:
     def _from_choices(self, name: str, text: str | bytes, choices: object) -> PreparedDocument:
         if not isinstance(choices, list | tuple) or not 2 <= len(choices) <= limits.MAX_BATCH:
             raise InputError(f"'choices' is {choices!r:.40}; give a list of two texts or more")
-        pairs = [self._from_texts(name, [text, _checked("a choice", choice)]) for choice in choices]
+        pairs = [self._from_texts(name, [text, _checked("choice", choice)]) for choice in choices]
         excerpts, unknown = (
             [pair.excerpts[0] for pair in pairs],
             sum(pair.unknown for pair in pairs),
@@ -278,7 +278,7 @@ def _checked(key: str, value: object) -> str | bytes:
             f"it is over the limit of {limits.MAX_DOCUMENT_CHARACTERS:,} characters; split it"
         )
     if not value.strip():
-        raise InputError(f"{key!r} is empty, so there is nothing to read; give some text")
+        raise InputError(f"the {key} is empty, so there is nothing to read")
     return value
 
 
