@@ -94,10 +94,10 @@ def test_the_classifier():
 
 def test_the_agent():
     """The outputs were stored when an agent showed its network each reward at once."""
-    expected, model = EXPECTED["agent"], load(V2 / "fused" / "agent")
+    expected, model = EXPECTED["agent"], load(V2 / "fused" / "agent", segment_len=1)
     rewards = [0, 0, *expected["rewards"][1:]]
     inputs = np.column_stack([expected["observations"], rewards[:-1], rewards[1:]])
-    outputs = Predictor(model)(inputs).outputs
+    outputs = model.stream().hidden_states(inputs)
     np.testing.assert_allclose(outputs, expected["logits_and_value"], atol=1e-4)
     first = Agent(model).act(expected["observations"][:1])
     np.testing.assert_allclose([*first.logits[0], first.values[0]], outputs[0], atol=1e-4)

@@ -165,7 +165,9 @@ class _PooledRow(Row):
         }
         for mode in set(self.modes) if len(places) else ():
             if mode in weights:
-                self.pooled[mode] = self.pooled.get(mode, 0) + weights[mode] @ values
+                # A matrix product would wake BLAS's threads, to spin beside the backend's.
+                total = np.einsum("n,nd->d", weights[mode], values)
+                self.pooled[mode] = self.pooled.get(mode, 0) + total
             elif mode == "max":
                 self.pooled[mode] = np.maximum(self.pooled.get(mode, -np.inf), values.max(axis=0))
             elif mode == "last" or mode not in self.pooled:
