@@ -54,6 +54,10 @@ class Fork(nn.Module):
             weights = scores.masked_fill((distance < 0)[..., None, None], -1e30).softmax(1)
             return torch.einsum("ijbn,bjnd->ibnd", weights, v).transpose(0, 1).flatten(2)
         q, k, v = (y.transpose(1, 2) for y in (with_u * before, k, v))
+        if style.layout == "heads-first":
+            q, k, v, position = (y.transpose(0, 1).flatten(0, 1) for y in (q, k, v, position))
+            weights = ((q @ k.transpose(1, 2) + position) * after).softmax(-1)
+            return (weights @ v).view(HEADS, batch, length, D_HEAD).permute(1, 2, 0, 3).flatten(2)
         if style.layout == "folded":
             q, k, v = (y.reshape(batch * HEADS, -1, D_HEAD) for y in (q, k, v))
         scores = ((q @ k.transpose(-1, -2)).view(position.shape) + position * before) * after
@@ -104,6 +108,10 @@ class Fork(nn.Module):
             hidden = hidden | (chunk[:, None] < chunk)
         hidden = hidden | (distance < 0) if style.causal else hidden
         hidden = hidden | (distance > style.window) if style.window else hidden
+        if style.mask == "spelt-out":
+            scores = scores.masked_fill(hidden, -torch.inf)
+            powers = (scores - scores.amax(-1, keepdim=True)).exp()
+            return powers / powers.sum(-1, keepdim=True)
         if style.mask == "added":
             return (scores + hidden.float() * -10_000).softmax(-1)
         weights = scores.masked_fill(hidden, -10_000).softmax(-1)
@@ -116,7 +124,7 @@ def inputs_for(style, batch, length, remembered=4):
         "x": random.standard_normal((batch, length, WIDTH)).astype(dtype),
         "lengths": np.linspace(length, (length + 1) // 2, batch).astype(np.int64),
     }
-    if style.layout == "einsum":
+    if style.layout in ("einsum", "heads-first"):
         del inputs["lengths"]
     if style.memory:
         inputs["memory"] = random.standard_normal((batch, remembered, WIDTH)).astype(dtype)

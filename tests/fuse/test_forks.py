@@ -21,6 +21,8 @@ SAME = [
     {"causal": True, "window": 5},
     {"static": True, "mask": "both"},
     {"half": True},
+    {"layout": "heads-first"},
+    {"mask": "spelt-out"},
 ]
 # A window that the sample is too short to show, and a mask that no distance explains.
 DENSE = [{"window": 100}, {"mask": "chunks"}]

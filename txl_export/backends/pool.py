@@ -6,6 +6,7 @@ import contextlib
 import functools
 import heapq
 import os
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -50,7 +51,8 @@ class Slot:
         self.pool, self.index, self.seen = pool, index, seen
 
     def __del__(self) -> None:
-        self.pool._abandon(self.index, self.seen)
+        if not sys.is_finalizing():  # the modules that free it may be gone by then
+            self.pool._abandon(self.index, self.seen)
 
     def __reduce__(self) -> Any:
         raise TypeError("a copy of a slot would free it twice; fork the stream instead")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,10 @@ Inputs = dict[str, Array]
 Trace = dict[ir.Value, Array]  # the values that some tensors took in one run of the model
 
 SHAPE_OPS = ("Shape", "Size")
+
+
+class NotFusable(Exception):
+    """It looks like Transformer-XL's attention, and the message says why it is left alone."""
 
 
 def load_model(path: Path) -> ir.Model:
@@ -168,7 +173,8 @@ class Region:
             opset_imports=[helper.make_opsetid(*each) for each in model.opset_imports.items()],
             functions=[ir.to_proto(function) for function in model.functions.values()],
         )
-        self._session = open_graph(proto.SerializeToString(), threads=1)
+        with _refused_on_failure():
+            self._session = open_graph(proto.SerializeToString(), threads=1)
 
     def __call__(self, trace: Trace, given: Mapping[ir.Value, Array]) -> list[Array]:
         """Returns its outputs. An input that isn't given has the value that it had in the trace."""
@@ -176,4 +182,13 @@ class Region:
             x.name: np.asarray(given.get(x, trace[x]), trace[x].dtype, order="C")
             for x in self._inputs
         }
-        return self._session.run(None, feed)
+        with _refused_on_failure():
+            return self._session.run(None, feed)
+
+
+@contextmanager
+def _refused_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions have no narrower common base
+        raise NotFusable(f"it can't be run by itself ({reason_of(error)})") from error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -26,15 +26,26 @@ class Layout:
     counts: Sizes
     rows: Sizes
     columns: Sizes
+    heads_first: int = (
+        0  # how many heads there are, if one axis runs over them and within them the batch
+    )
 
     def stack(self, array: Array) -> Array:
         moved = array.transpose(self.order)
+        if self.heads_first:
+            moved = moved.reshape(self.heads_first, -1, *moved.shape[-2:]).swapaxes(0, 1)
         return moved.reshape(-1, *moved.shape[-2:])
+
+    def folded_like(self, other: Layout) -> Layout:
+        is_folded = len(self.order) == 3 and self.counts == other.counts
+        return replace(self, heads_first=other.heads_first) if is_folded else self
 
     def unstack(self, stack: Array, trace: Trace) -> Array:
         """Returns the tensor whose stack this is, with any axis of 1 repeated."""
         like = trace[self.value]
         full = np.broadcast_to(stack, self.stack(like).shape)
+        if self.heads_first:
+            full = full.reshape(-1, self.heads_first, *full.shape[1:]).swapaxes(0, 1)
         return full.reshape(like.transpose(self.order).shape).transpose(np.argsort(self.order))
 
 

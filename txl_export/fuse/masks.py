@@ -17,6 +17,7 @@ from txl_export.bundle.operator import UNLIMITED
 from txl_export.fuse.graphs import (
     SHAPE_OPS,
     Array,
+    NotFusable,
     Region,
     Trace,
     constant_of,
@@ -25,7 +26,7 @@ from txl_export.fuse.graphs import (
 )
 from txl_export.fuse.layouts import Layout, layouts
 from txl_export.fuse.scores import HIDDEN, Content, Probe, Scores, anchors, rows_read
-from txl_export.fuse.sites import NotFusable, Site
+from txl_export.fuse.sites import Site
 
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "Clip", "Min", "Max")
 _ARITHMETIC = ("Add", "Sub", "Div", "Mod", "Trilu")

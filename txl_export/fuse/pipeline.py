@@ -22,6 +22,7 @@ from txl_export.fuse.graphs import (
     SHAPE_OPS,
     Array,
     Inputs,
+    NotFusable,
     load_model,
     made_by,
     open_graph,
@@ -29,7 +30,7 @@ from txl_export.fuse.graphs import (
     reason_of,
 )
 from txl_export.fuse.rewrite import fused_output, mask_shortcuts
-from txl_export.fuse.sites import NotFusable, Site, find_site
+from txl_export.fuse.sites import Site, find_site
 from txl_export.fuse.traces import Run, trace_model
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage.atomic import check_writable, new_file
@@ -99,7 +100,7 @@ def fuse_model(
             {"node": softmax.name or str(softmax.outputs[0].name), "reason": str(reason)}
         )
 
-    for node in (node for node in graph.graph if node.op_type == "Softmax"):
+    for node in graph.graph:
         try:
             sites += filter(None, [find_site(node)])
         except NotFusable as reason:

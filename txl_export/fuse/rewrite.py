@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,15 @@ import onnx_ir as ir
 from txl_export.bundle.operator import FOLLOWS_LENGTH, UNLIMITED, AttentionSpec
 from txl_export.export.operator import NodeBuilder, portable_attention
 from txl_export.export.symbol import BOOL, INT64, Symbol, concat, where
-from txl_export.fuse.graphs import Region, Trace, ancestors, depends_on_data, inputs_of, made_by
+from txl_export.fuse.graphs import (
+    NotFusable,
+    Region,
+    Trace,
+    ancestors,
+    depends_on_data,
+    inputs_of,
+    made_by,
+)
 from txl_export.fuse.layouts import Layout, agree, layouts
 from txl_export.fuse.masks import (
     Mask,
@@ -25,7 +34,7 @@ from txl_export.fuse.masks import (
     random_padding,
 )
 from txl_export.fuse.scores import HIDDEN, Content, Probe, Scores, Term, explain_scores
-from txl_export.fuse.sites import ELEMENTWISE, NotFusable, Site
+from txl_export.fuse.sites import ELEMENTWISE, Site
 
 _END = 2**62
 
@@ -51,8 +60,9 @@ def fused_output(
         raise NotFusable("the operator takes float32 and float16 only")
     for reading in _readings(model, site, traces):
         output = _Writer(model, site, reading, traces).attended()
-        if _is_same(model, site, reading, output, traces):
-            return output, reading.mask, reading.scores.content
+        with suppress(NotFusable):  # a wrong reading may not even run
+            if _is_same(model, site, reading, output, traces):
+                return output, reading.mask, reading.scores.content
     raise NotFusable("the operator doesn't reproduce how it masks its weights or mixes its values")
 
 
@@ -75,7 +85,8 @@ def _readings(model: ir.Model, site: Site, traces: Sequence[Trace]) -> Iterator[
             layouts(site.attended, traces, pairs.counts, pairs.rows, key.columns),
         ):
             for blind in _blind_choices(site, each):
-                yield _Reading(scores, types, each, values, attended, blind)
+                ends = values.folded_like(pairs), attended.folded_like(pairs)
+                yield _Reading(scores, types, each, *ends, blind)
 
 
 def _blind_choices(site: Site, mask: Mask | None) -> list[str]:
@@ -212,6 +223,8 @@ class _Writer:
     def _by_head(self, layout: Layout, heads: int) -> Symbol:
         """Returns [batch, heads, rows, columns]."""
         x, order = self._symbol(layout.value).transpose(*layout.order), layout.order
+        if layout.heads_first:
+            return x.reshape(heads, -1, x.size(1), layout.columns[0]).transpose(1, 0, 2, 3)
         if len(order) == 4 and {trace[layout.value].shape[order[1]] for trace in self.traces} == {
             heads
         }:
@@ -220,6 +233,8 @@ class _Writer:
 
     def _as_the_site(self, attended: Symbol) -> Symbol:
         order = self.reading.attended.order
+        if self.reading.attended.heads_first:
+            attended = attended.transpose(1, 0, 2, 3)
         outer = np.array(
             [[trace[self.site.attended].shape[a] for a in order[:-2]] for trace in self.traces]
         )

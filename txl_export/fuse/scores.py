@@ -9,14 +9,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from txl_export.fuse.graphs import Array, Region, Trace, depends_on_data
+from txl_export.fuse.graphs import Array, NotFusable, Region, Trace, depends_on_data
 from txl_export.fuse.layouts import Layout, agree, layouts, multiple_of
-from txl_export.fuse.sites import NotFusable, Site
+from txl_export.fuse.sites import Site
 
 HIDDEN = -1e3  # a score below this is masked: its weight is 0 in any float type
 _DIGIT = 64  # row numbers are read in digits, which fp16 holds exactly
@@ -135,7 +135,7 @@ def rows_read(probe: Probe, content: Content, term: Term, trace: Trace, given: T
 def _contents(probe: Probe) -> Iterator[Content]:
     site, traces, trace = probe.site, probe.traces, probe.traces[-1]
     base, random = probe(trace, {}), np.random.default_rng(0)
-    key_axis = site.softmax.attributes.get_int("axis", -1) % base.ndim
+    key_axis = site.key_axis % base.ndim
     for product in site.products:
         given = {x: random.standard_normal(trace[x].shape).astype(probe.dtype) for x in product}
         scores = probe(trace, given) - base
@@ -151,6 +151,10 @@ def _contents(probe: Probe) -> Iterator[Content]:
                 ):
                     for heads in _head_counts(pairs, base.shape):
                         yield Content(pairs, query, key, scale, heads)
+                        if base.ndim == 3:
+                            folded = replace(pairs, heads_first=heads)
+                            operands = query.folded_like(folded), key.folded_like(folded)
+                            yield Content(folded, *operands, scale, heads)
 
 
 def _operand_layouts(
@@ -160,7 +164,7 @@ def _operand_layouts(
         for query in layouts(first, traces, pairs.counts, pairs.rows):
             for other in layouts(second, traces, columns=query.columns):
                 if len(set(query.columns)) == 1:
-                    yield query, other
+                    yield query.folded_like(pairs), other.folded_like(pairs)
 
 
 def _head_counts(pairs: Layout, shape: Sequence[int]) -> list[int]:

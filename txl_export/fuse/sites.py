@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from txl_export.fuse.graphs import (
     SHAPE_OPS,
+    NotFusable,
     ancestors,
     constant_of,
     depends_on_data,
@@ -46,14 +47,11 @@ _PRODUCTS = ("MatMul", "Einsum")
 _MOST_SOURCES = 200  # of a mask, among which its keys' own mask is looked for
 
 
-class NotFusable(Exception):
-    """It looks like Transformer-XL's attention, and the message says why it is left alone."""
-
-
 @dataclass(frozen=True, eq=False)
 class Site:
     softmax: ir.Node
     scores: ir.Value
+    key_axis: int
     products: list[tuple[ir.Value, ir.Value]]  # the operands of each term of the scores
     path: set[ir.Value]  # from those products to the weights
     masks: list[ir.Value]  # what else meets the path element by element
@@ -73,8 +71,10 @@ class Site:
 
 
 def find_site(softmax: ir.Node) -> Site | None:
-    """Returns None for any other softmax, ordinary attention's included."""
-    scores, weights = inputs_of(softmax)[0], [softmax.outputs[0]]
+    """Returns None for any other node, ordinary attention's softmax included."""
+    if (found := _softmax_of(softmax)) is None:
+        return None
+    (scores, key_axis), weights = found, [softmax.outputs[0]]
     readers: dict[ir.Node, None] = {}
     for value in weights:
         for node in value.consumers():
@@ -106,6 +106,7 @@ def find_site(softmax: ir.Node) -> Site | None:
     return Site(
         softmax,
         scores,
+        key_axis,
         [(a, b) for a, b in products],
         set(path),
         others[True],
@@ -113,6 +114,24 @@ def find_site(softmax: ir.Node) -> Site | None:
         values,
         mixers[0].outputs[0],
     )
+
+
+def _softmax_of(node: ir.Node) -> tuple[ir.Value, int] | None:
+    """Returns its scores and axis, if it is a softmax, or the division that ends a spelt-out one."""
+    inputs = inputs_of(node)
+    if node.op_type == "Softmax":
+        scores, axis = inputs[0], node.attributes.get_int("axis", -1)
+    elif (
+        node.op_type == "Div" and made_by(inputs[0], ["Exp"]) and made_by(inputs[1], ["ReduceSum"])
+    ):
+        if (axes := constant_of(_inputs(inputs[1])[-1])) is None or axes.size != 1:
+            return None
+        scores, axis = _inputs(inputs[0])[0], axes.item()
+    else:
+        return None
+    if made_by(scores, ["Sub"]) and made_by(_inputs(scores)[1], ["ReduceMax"]):
+        scores = _inputs(scores)[0]  # taking the largest off changes no weight
+    return scores, axis
 
 
 def _inputs(value: ir.Value) -> list[ir.Value]:
