@@ -4,23 +4,23 @@ python -m benchmarks.kernel_check
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from benchmarks.kernel_cases import assert_matches_formula, random_case, run
+from benchmarks.kernel_cases import Case, assert_matches_formula, random_case, run
 from txl_export.backends.cuda.attention import Program, why_no_attention
 from txl_export.backends.cuda.compiler import AMPERE
 from txl_export.backends.cuda.device import Device
 
 
-def main(seeds: Sequence[int] = range(15)) -> int:
+def main(cases: Iterable[Case]) -> int:
     device, matches = Device(), []
-    for seed in seeds:
-        case, sm = random_case(seed), device.gpu.sm
+    for case in cases:
+        sm = device.gpu.sm
         if why_no_attention(case.spec.d_head, sm) or (
             case.spec.dtype == "bfloat16" and sm < AMPERE
         ):
             continue
-        operands = case.operands(seed)
+        operands = case.operands()
         try:
             assert_matches_formula(
                 case.spec, operands, run(device, Program.compile(case.spec, sm), operands)
@@ -35,4 +35,4 @@ def main(seeds: Sequence[int] = range(15)) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(map(random_case, range(15))))

@@ -74,9 +74,8 @@ int main(int count, char** arguments) {
     buffers[name] = Zeros(shape);
   }
   Check(buffers.count("tokens") && buffers.count("log_probs"), "generate with this kind of model");
-  for (auto& [name, buffer] : buffers) {  // the plugin updates keys and values in place
-    const bool is_ring = name.rfind("mem_k_", 0) == 0 || name.rfind("mem_v_", 0) == 0;
-    if (plugin && is_ring) buffers.at("new_" + name) = buffer;
+  for (auto& [name, buffer] : buffers) {  // the plugin updates its memories in place
+    if (plugin && name.rfind("mem_", 0) == 0) buffers.at("new_" + name) = buffer;
   }
   const int64_t length = 1, vocabulary = engine->getTensorShape("log_probs").d[2];
   Check(cudaMemcpy(buffers["lengths"], &length, sizeof length, cudaMemcpyHostToDevice));

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.parametrize(
 
 
 @pytest.mark.parametrize(
-    ("model", "precision"), [("plain", "fp32"), ("xlnet without memory", "bf16")]
+    ("model", "precision"), [("plain", "fp32"), ("xlnet without memory", "fp32")]
 )
 def test_an_engines_bytes_match_the_formula_after_a_round_of_serializing(headers, model, precision):
     packed, case = case_in(model, precision, 86)

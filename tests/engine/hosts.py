@@ -36,10 +36,7 @@ def compiled(name, *arguments):
 
 @functools.cache
 def _host(headers):
-    sources = [
-        Path(__file__).with_name("host.cc"),
-        *(PLUGIN_SOURCE / f"{n}.cc" for n in ("program", "launcher")),
-    ]
+    sources = [Path(__file__).with_name("host.cc"), PLUGIN_SOURCE / "launcher.cc"]
     if headers:
         include = "-I", PLUGIN_SOURCE / "include", "-isystem", headers
         sources += ["-DSHELL", *include, PLUGIN_SOURCE / "plugin.cc"]

@@ -1,7 +1,6 @@
 """The TensorRT backend's buffers, contexts and CUDA graphs, for real engines on the simulator."""
 
 import gc
-import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,7 +12,14 @@ from tests.bundles import Rows
 from tests.cli.running import refusal, run
 from tests.engine.engines import built, copy_of, needs_rtx
 from tests.engine.runtime import gpu_with_tensorrt, trt
-from tests.gpu.models import MODELS, assert_follows_the_cpu, bundle_of, cases, checkpoint_of
+from tests.gpu.models import (
+    MODELS,
+    TOLERANCES,
+    assert_follows_the_cpu,
+    bundle_of,
+    cases,
+    checkpoint_of,
+)
 from txl_export import InputError, UnavailableError, check_parity
 from txl_export.backends.head import sample_batch
 from txl_export.backends.sampling import Rule, Uniforms
@@ -29,16 +35,15 @@ QUICK = [
     ("native", "plain", "fp32"),
     ("plugin", "plain", "fp32"),
     ("native", "odd", "int4"),
-    ("plugin", "xlnet without memory", "bf16"),
-    ("plugin", "hidden memory", "fp16"),
-    ("native", "xlnet", "fp32"),
+    ("plugin", "xlnet without memory", "fp32"),
+    ("native", "xlnet with hidden memory", "bf16"),
 ]
+_KINDS = [
+    (a, m) for a in ("native", "plugin") for m in MODELS if a == "native" or "hidden" not in m
+]
+_IN_EVERY_PRECISION = "odd", "projected", "xlnet", "hidden memory"
 EVERY = [
-    *itertools.product(["native", "plugin"], MODELS, ["fp32"]),
-    *itertools.product(
-        ["native", "plugin"], ["odd", "projected", "xlnet"], ["fp16", "bf16", "int8", "int4"]
-    ),
-    *itertools.product(["native", "plugin"], ["hidden memory"], ["int8"]),
+    (a, m, p) for a, m in _KINDS for p in TOLERANCES if p == "fp32" or m in _IN_EVERY_PRECISION
 ]
 
 

@@ -71,6 +71,13 @@ def test_json_counts_the_plugin_layers_and_force_replaces_an_engine(tmp_path):
     assert Engine(tmp_path).attention == "plugin"
 
 
+def test_the_plugin_is_refused_for_hidden_memories(tmp_path):
+    command = "build", bundle_of("hidden memory").folder, "-o", tmp_path / "engine"
+    assert "has --memory hidden; give --attention native" in refusal(
+        *command, "--attention", "plugin"
+    )
+
+
 def test_force_spares_a_folder_with_other_files(tmp_path):
     bundle, old = built()
     copy_of(old.engine, tmp_path)

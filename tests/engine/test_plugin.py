@@ -34,7 +34,7 @@ def case_in(model, precision, sm):
     return found[0], Case(spec, 40, [40, 9], distances=5)
 
 
-_QUICK = [("plain", "fp32", 86), ("xlnet without memory", "bf16", 86)]
+_QUICK = [("plain", "fp32", 86), ("xlnet without memory", "fp32", 86)]
 _EVERY = itertools.product(("heads of 41", "xlnet", "xlnet without memory"), ["fp16"], RTX_CHIPS)
 
 

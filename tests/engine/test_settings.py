@@ -9,6 +9,7 @@ from tests.gpu.models import bundle_of
 from tests.tiny import tiny_config
 from txl_export import InputError, UnavailableError
 from txl_export.backends.cuda import compiler
+from txl_export.backends.cuda.attention import why_no_attention
 from txl_export.bundle import Contract
 from txl_export.tensorrt import target
 from txl_export.tensorrt.manifest import Shapes
@@ -128,26 +129,26 @@ def test_a_profile_for_another_chip_does_not_build_for_this_one(machine, tmp_pat
 
 def test_heads_that_the_kernel_cannot_take_leave_auto_native_and_refuse_the_plugin():
     turing = Target("tensorrt", 75, "T4")
-    assert choose_attentions("auto", "fp16", 80, turing)[0] == ["native"]
+    assert choose_attentions("auto", "fp16", turing, why_no_attention(80, 75))[0] == ["native"]
     with pytest.raises(
         InputError, match="up to 64 wide on this chip, not 80; give --attention native"
     ):
-        choose_attentions("plugin", "fp16", 80, turing)
+        choose_attentions("plugin", "fp16", turing, why_no_attention(80, 75))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "int4"])
 def test_rtx_has_only_fp16_on_turing(precision):
     with pytest.raises(InputError, match="export with --precision fp16"):
-        choose_attentions("auto", precision, 64, Target("tensorrt_rtx", 75, None))
+        choose_attentions("auto", precision, Target("tensorrt_rtx", 75, None), None)
 
 
 def test_without_triton_auto_is_native_and_plugin_is_refused(machine):
     machine(86, "tensorrt", "polygraphy")
     here = choose_target(None, None)
     note = "Attention is native: compiling our kernels needs Triton."
-    assert choose_attentions("auto", "fp32", 64, here) == (["native"], [note])
+    assert choose_attentions("auto", "fp32", here, why_no_attention(64, 86)) == (["native"], [note])
     with pytest.raises(UnavailableError, match="pip install triton"):
-        choose_attentions("plugin", "fp32", 64, here)
+        choose_attentions("plugin", "fp32", here, why_no_attention(64, 86))
 
 
 def test_each_version_and_gpu_has_its_own_timing_cache(monkeypatch, tmp_path):

@@ -58,6 +58,7 @@ MODELS = {
     "agent": AGENT,
     "xlnet": XLNET | _TOKENIZER,
     "xlnet without memory": XLNET | _TOKENIZER | {"mem_len": 0},
+    "xlnet without types": XLNET | {"mem_len": 0, "tokenizer_inputs": (INPUT_IDS, ATTENTION_MASK)},
     "xlnet with hidden memory": XLNET | {"memory": "hidden"},
 }
 # In nats, and on hidden states of about 1. int8 and int4 are held to the same rounded weights.
@@ -96,6 +97,7 @@ def assert_follows_the_cpu(backend, bundle, lengths=(8, 7, 1, 8), streams=3, see
     oracle = "onnxruntime-whole" if contract.precision in ("int8", "int4") else "onnxruntime"
     cpu, atol = open_backend(bundle, oracle, threads=1), TOLERANCES[contract.precision]
     pools = backend.pool, cpu.pool
+    reads_all = EVERY_CASE or contract.precision == "fp32"  # it takes a kernel of its own
     slots = [[pool.take() for _ in range(streams)] for pool in pools]
     for step, length in enumerate(lengths):
         if step == len(lengths) // 2:
@@ -107,7 +109,7 @@ def assert_follows_the_cpu(backend, bundle, lengths=(8, 7, 1, 8), streams=3, see
         segment, targets = random.integers(0, max(contract.config.vocab_size, 1), (2, *shape))
         if contract.input == "embeddings":
             segment = random.normal(size=(*shape, contract.input_width)).astype(np.float32)
-        types = random.integers(0, 2, shape) if contract.config.token_types else None
+        types = random.integers(0, 2, shape) if contract.takes_token_types else None
         got, wanted = (
             pool.step([own[row] for row in rows], segment, valid, targets, types)
             for pool, own in zip(pools, slots, strict=True)
@@ -118,7 +120,7 @@ def assert_follows_the_cpu(backend, bundle, lengths=(8, 7, 1, 8), streams=3, see
         )
         if contract.output == "log_probs":
             reads.append(lambda p: p.nll())
-        if contract.output == "log_probs" and step == len(lengths) - 1:
+        if contract.output == "log_probs" and step == len(lengths) - 1 and reads_all:
             reads.append(lambda p: p.log_probs(0, slice(None, None, -2)))
         for read in reads:
             np.testing.assert_allclose(read(got), read(wanted), rtol=0, atol=atol, equal_nan=False)

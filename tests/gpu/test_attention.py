@@ -29,7 +29,7 @@ NAMED = {"causal": CAUSAL, "two-way": TWO_WAY, "outright": OUTRIGHT, "biased": B
 @pytest.mark.parametrize(
     ("name", "sm"),
     cases(
-        [*itertools.product(["two-way"], CHIPS), ("causal", 75), ("causal", 80)],
+        [*itertools.product(["two-way"], CHIPS), ("causal", 80)],
         itertools.product(["causal"], CHIPS),
     ),
 )

@@ -39,7 +39,7 @@ QUICK = [
     ("agent", "fp32"),
     ("odd", "int8"),
     ("odd", "int4"),
-    ("hidden memory", "fp16"),
+    ("hidden memory", "fp32"),
     ("xlnet", "bf16"),
 ]
 
@@ -113,7 +113,7 @@ def test_a_step_is_five_launches_a_layer_plus_four_and_one_wait(model):
 
 
 @pytest.mark.parametrize(
-    ("model", "precision", "per_layer"), [("hidden memory", "fp16", 6), ("agent", "fp32", 7)]
+    ("model", "precision", "per_layer"), [("hidden memory", "fp32", 6), ("agent", "fp32", 7)]
 )
 def test_hidden_memories_and_gates_take_more(gpu, model, precision, per_layer):
     pool = pool_of(model, precision)
@@ -167,7 +167,10 @@ def assert_samples_as_the_host(there, rules):
     return here, got
 
 
-@pytest.mark.parametrize(("model", "precision"), [("projected", "fp32"), ("odd", "int8")])
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    cases([("projected", "fp32"), ("odd", "int8")], [("odd", p) for p in TOLERANCES]),
+)
 def test_samples_and_top_tokens_are_the_hosts(gpu, monkeypatch, model, precision):
     set_biases(monkeypatch, tails_bias=[4.0, 7.0] if model == "odd" else [1.0, 2.0])
     there = one_token(pool_of(model, precision)).next_token(0)

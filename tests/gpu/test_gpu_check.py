@@ -41,7 +41,6 @@ def test_torch_and_triton_are_enough_to_check_and_time_the_kernel_and_fused_cuda
 
 _QUICK_MACHINE = """
 import sys
-from dataclasses import replace
 from tests.simulator import SimulatedGpu
 absent = "click google ml_dtypes onnx onnx_ir onnxruntime polygraphy rich safetensors tokenizers webencodings"
 sys.modules.update(dict.fromkeys(absent.split()))
@@ -50,13 +49,13 @@ from txl_export.backends.cuda.device import Device
 from tests.gpu.attention_cases import CAUSAL, Case
 
 kernel_speed.microseconds = lambda attend: 1.0
-with SimulatedGpu(sm=80, multiprocessors=4):
-    assert kernel_check.main([1]) == 0
+with SimulatedGpu(multiprocessors=4):
+    assert kernel_check.main([Case(CAUSAL.spec, 2, [2], [400])]) == 0
     results = kernel_speed.measure(Device(), Case(CAUSAL.spec, 8, [8], [400]), "cpu", repeats=1)
     assert tuple(results) == kernel_speed.RIVALS
     assert all(0 < error < 5e-3 for _, error in results.values()), results
-    config = replace(fused_cuda.SMALL, vocab_size=50, cutoffs=(20,), n_layers=1, d_model=32, d_embed=32,
-        d_head=16, segment_len=6, mem_len=5, embed_projections=(), output_projections=())
+    sizes = {"d_model": 32, "n_heads": 2, "d_head": 16, "d_inner": 64, "segment_len": 6, "mem_len": 5}
+    config = fused_cuda.ModelConfig(vocab_size=50, cutoffs=(20,), n_layers=1, **sizes)
     for precision in sys.argv[1:]:
         error, misses = fused_cuda.check(config, precision, seeds=1)
         assert (0 < error < fused_cuda.TOLERANCES[precision], misses) == (True, 0), (error, misses)

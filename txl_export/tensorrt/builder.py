@@ -90,13 +90,12 @@ class _Build:
         facts: dict[str, Any] = {"graph_id": bundle.graph_id, "precision": contract.precision}
         if "whole" in job.parts:
             facts["inputs"], facts["outputs"] = manifest.whole_io(contract)
-            has_rings = contract.memory == "kv" and bool(contract.states)
-            facts["aliased"] = bool(plugin) and job.in_place and has_rings
+            facts["aliased"] = bool(plugin and job.in_place and contract.states)
             self.write(manifest.PLAN, whole_graph(contract, weights, plugin), path, facts["inputs"])
         if "body" in job.parts:
             layout = BodyLayout(contract, weights, job.attention)
             own, specs = layout.contract, list(head_kernels(contract).values())
-            if layout.has_slots:
+            if plugin:
                 ring = math.prod(own.memory_shape(layout.capacity))
                 facts["max_streams"] = min(job.profile.streams, MAX_ELEMENTS // ring)
             else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
 
 from txl_export.backends.cuda.pool import HIDDEN, SLOTS, TARGETS
 from txl_export.backends.cuda.weights import is_quantized, padded, position_tables
@@ -14,7 +13,7 @@ from txl_export.bundle.operator import AttentionSpec
 from txl_export.bundle.weights import Weight, Weights
 from txl_export.bundle.window import Window
 from txl_export.export import layers
-from txl_export.export.attention import ProjectedAttention, RingAttention
+from txl_export.export.attention import ProjectedAttention
 from txl_export.export.builder import onnx_type
 from txl_export.export.graphs import model_outputs
 from txl_export.export.symbol import FLOAT, INT32, Symbol, Symbols, concat, where
@@ -33,8 +32,10 @@ def whole_graph(contract: Contract, weights: Weights, plugin: PluginOptions | No
     builder, (taken, given) = TensorRtBuilder(is_quantized(contract)), whole_io(contract)
     inputs, kinds = {spec.name: builder.input(spec) for spec in taken}, []
     if plugin:
-        over_rings = _RingPlugin if contract.memory == "kv" else _WritingStatesPlugin
-        kinds = [functools.partial(kind, plugin) for kind in (over_rings, _SegmentPlugin)]
+        kinds = [
+            functools.partial(kind, plugin)
+            for kind in (_PluginAttention, _PluginAttention.within_segment)
+        ]
     outputs = model_outputs(contract, inputs, weights, *kinds)
     if TARGETS in inputs:
         picked = outputs["log_probs"].op("GatherElements", inputs[TARGETS].unsqueeze(2), axis=2)
@@ -55,14 +56,13 @@ def body_graph(
     if plugin is None:
         attention = _ReadOnlyAttention(layout.contract, inputs)
     else:
-        kind = _RingPlugin if layout.has_slots else _StatesPlugin
-        attention = kind(replace(plugin, in_place=True), layout.contract, inputs)
+        attention = _PluginAttention(replace(plugin, in_place=True), layout.contract, inputs)
     rows = layers.forward(config, inputs[contract.input], attention, weights)
     if missing := padded(config.hidden_width) - config.hidden_width:
         rows = rows.op("Pad", [0, 0, 0, missing])
     outputs = {HIDDEN: rows.reshape(attention.batch, attention.length, padded(config.hidden_width))}
     outputs |= attention.outputs
-    if not layout.has_slots:
+    if plugin is None:
         states = [outputs[name].op("Reshape", [0, 0, -1]) for name in contract.memory_names]
         outputs[STATES] = concat([each.unsqueeze(0) for each in states], axis=0)
     for spec in layout.outputs:
@@ -71,110 +71,49 @@ def body_graph(
 
 
 class _PluginAttention(ProjectedAttention):
+    """The plugin over rings of keys and values, which it writes too, or else within a segment."""
+
     graph: TensorRtBuilder
 
-    def __init__(
-        self, plugin: PluginOptions, contract: Contract, segment: Symbol, lengths: Symbol
-    ) -> None:
-        super().__init__(contract, segment, lengths)
-        self.plugin, self.spec = plugin, AttentionSpec.of(contract)
-        self.shared: Symbols = {}  # the operands that all layers have in common
-
-    def unpadded(self, x: Symbol) -> Symbol:
-        """The kernel reads no padding."""
-        return x
-
-    def fused(self, w: Symbols, **operands: Symbol) -> Symbols:
-        table = w["positions"].operand
-        assert isinstance(table, Weight)
-        for name, values in position_tables(self.contract, table, "float32").items():
-            operands[name] = self.graph.literal(values, onnx_type(self.spec.dtype))
-        in_place = self.plugin.in_place and bool(self.spec.capacity)
-        found = self.graph.plugin(self.spec, self.shared | operands, self.plugin.sm, in_place)
-        return found | {"attended": found["attended"].to(operands["query"].dtype)}
-
-    def without_rings(self, **changes: Any) -> None:
-        self.spec = replace(
-            self.spec, capacity=0, mem_len=0, zero_start=False, key_mask=True, **changes
-        )
-
-
-class _RingPlugin(_PluginAttention):
-    """The plugin reads the rings of keys and values, and writes them."""
-
     def __init__(self, plugin: PluginOptions, contract: Contract, inputs: Symbols) -> None:
-        super().__init__(plugin, contract, inputs[contract.input], inputs[LENGTHS])
-        self.spec = replace(self.spec, token_types=TOKEN_TYPES in inputs)
-        self.shared = {SLOTS: self.batch.op("Squeeze").arange().unsqueeze(1), **inputs}
-        self.outputs = {NEW + SEEN: inputs[SEEN] + inputs[LENGTHS]}
+        segment, self.spec = inputs[contract.input], AttentionSpec.of(contract)
+        super().__init__(contract, segment, inputs[LENGTHS])
+        rows = self.batch.op("Squeeze").arange().unsqueeze(1)
+        self.plugin, self.shared = plugin, {SLOTS: rows, TOKEN_TYPES: segment * 0, **inputs}
+        if SEEN in inputs:
+            self.outputs = {NEW + SEEN: inputs[SEEN] + inputs[LENGTHS]}
+        else:
+            self.spec = replace(self.spec, capacity=0, key_mask=True, sees_itself=True)
 
-    def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
-        keys, values = self.contract.memory_names_of(index)
-        rings = {"key_ring": self.shared[keys], "value_ring": self.shared[values]}
-        found = self.fused(w, query=query, key=key, value=value, **rings)
-        self.outputs |= {NEW + keys: found["new_key_ring"], NEW + values: found["new_value_ring"]}
-        return found["attended"]
-
-
-class _SegmentPlugin(_PluginAttention):
-    """For a model with no memory, which takes a tokenizer's mask."""
-
-    def __init__(
-        self,
+    @classmethod
+    def within_segment(
+        cls,
         plugin: PluginOptions,
         contract: Contract,
         ids: Symbol,
         mask: Symbol,
         types: Symbol | None,
-    ) -> None:
-        super().__init__(plugin, contract, ids, ids.size(1).unsqueeze(0))
-        self.without_rings(sees_itself=True, token_types=types is not None)
-        self.shared = {"key_mask": mask} | ({TOKEN_TYPES: types} if types else {})
+    ) -> _PluginAttention:
+        """Returns one for a model with no memory, which takes a tokenizer's mask."""
+        inputs = {contract.input: ids, LENGTHS: ids.size(1).unsqueeze(0), "key_mask": mask}
+        return cls(plugin, contract, inputs | ({TOKEN_TYPES: types} if types else {}))
+
+    def unpadded(self, x: Symbol) -> Symbol:
+        """The kernel reads no padding."""
+        return x
 
     def attend(self, index: int, query: Symbol, key: Symbol, value: Symbol, w: Symbols) -> Symbol:
-        return self.fused(w, query=query, key=key, value=value)["attended"]
-
-
-class _StatesPlugin(_PluginAttention):
-    """For memories of hidden states: their keys and values are made again, and given outright."""
-
-    def __init__(self, plugin: PluginOptions, contract: Contract, inputs: Symbols) -> None:
-        super().__init__(plugin, contract, inputs[contract.input], inputs[LENGTHS])
-        self.without_rings(token_types=TOKEN_TYPES in inputs)
-        self.inputs, reach, ring = inputs, self.config.reach, contract.capacity - 1
-        ages, seen = self.graph.literal(range(reach, 0, -1)), inputs[SEEN]
-        self.earlier = (
-            ((seen + ring - ages) % ring).unsqueeze(2).op("Expand", [1, 1, self.config.d_model])
-        )
-        known = ages <= (seen.op("Max", reach) if self.config.zero_start else seen)
-        self.shared = {"key_mask": concat([known, self.valid], axis=1)}
-        if types := inputs.get(TOKEN_TYPES):
-            self.shared[TOKEN_TYPES] = types.op("Pad", [0, reach, 0, 0])
-
-    def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
-        (name,), shape = self.contract.memory_names_of(index), (self.batch, -1, self.config.d_model)
-        ring = self.inputs[name]
-        self.outputs[name] = x.to(ring.dtype).reshape(*shape)
-        states = concat(
-            [ring.op("GatherElements", self.earlier, axis=1), self.outputs[name]], axis=1
-        )
-        key, value = self.keys_and_values(states.reshape(-1, self.config.d_model), w)
-        return self.fused(w, query=self.project(x, w), key=key, value=value)["attended"]
-
-
-class _WritingStatesPlugin(_StatesPlugin):
-    """The same, for an engine that writes its own rings."""
-
-    def __init__(self, plugin: PluginOptions, contract: Contract, inputs: Symbols) -> None:
-        super().__init__(plugin, contract, inputs)
-        self.rings = RingAttention(contract, inputs)
-        self.outputs = self.rings.outputs
-
-    def __call__(self, index: int, x: Symbol, w: Symbols) -> Symbol:
-        attended = super().__call__(index, self.rings.unpadded(x), w)
-        (name,) = self.contract.memory_names_of(index)
-        self.rings.write(name, self.outputs[name])
-        return attended
+        table, operands = w["positions"].operand, {"query": query, "key": key, "value": value}
+        assert isinstance(table, Weight)
+        for name, values in position_tables(self.contract, table, "float32").items():
+            operands[name] = self.graph.literal(values, onnx_type(self.spec.dtype))
+        names = self.contract.memory_names_of(index) if self.spec.capacity else []
+        rings = dict(zip(("key_ring", "value_ring"), names, strict=False))
+        operands |= self.shared | {ring: self.shared[name] for ring, name in rings.items()}
+        in_place = self.plugin.in_place and bool(rings)
+        found = self.graph.plugin(self.spec, operands, self.plugin.sm, in_place)
+        self.outputs |= {NEW + name: found[NEW + ring] for ring, name in rings.items()}
+        return found["attended"].to(query.dtype)
 
 
 class _ReadOnlyAttention(ProjectedAttention):
@@ -191,9 +130,7 @@ class _ReadOnlyAttention(ProjectedAttention):
         self.inputs, self.capacity = inputs, BodyLayout.read_only_capacity(contract)
         ring, positions = self.capacity - 1, self.graph.literal(range(self.capacity))
         ages = (seen % ring + (ring - 1) - positions + ring) % ring + 1
-        remembered = (seen.like(config.mem_len) if config.zero_start else seen).op(
-            "Min", config.mem_len
-        )
+        remembered = config.mem_len if config.zero_start else seen.op("Min", config.mem_len)
         known = concat([(ages <= remembered) & (positions < ring), self.valid], axis=1)
         times = concat([ages * -1, t + seen * 0], axis=1)
         distance = (t.unsqueeze(1) - times.unsqueeze(1)).to(INT32)
@@ -220,15 +157,12 @@ class _ReadOnlyAttention(ProjectedAttention):
         else:
             made = self.keys_and_values(rings[0].reshape(-1, self.config.d_model), w)
             rings = [each.transpose(0, 2, 1, 3) for each in made]
-        q, key, value = (
-            each.to(rings[0].dtype).transpose(0, 2, 1, 3) for each in (query, key, value)
-        )
+        q, k, v = (each.to(rings[0].dtype).transpose(0, 2, 1, 3) for each in (query, key, value))
         # Keys times queries, because TensorRT would copy the ring to transpose it.
         old = (rings[0] @ q.transpose(0, 1, 3, 2)).transpose(0, 1, 3, 2)
-        scores = concat([old, q @ key.transpose(0, 1, 3, 2)], axis=3).to(query.dtype)
-        weights = (
-            (scores + self.position_scores(query, w)).to(FLOAT).op("Softmax", axis=-1).to(q.dtype)
-        )
+        scores = concat([old, q @ k.transpose(0, 1, 3, 2)], axis=3).to(query.dtype)
+        scores += self.position_scores(query, w)
+        weights = scores.to(FLOAT).op("Softmax", axis=-1).to(q.dtype)
         attended = weights.slice(3, 0, self.capacity) @ rings[1]
-        attended += weights.slice(3, self.capacity, 2**31 - 1) @ value
+        attended += weights.slice(3, self.capacity, 2**31 - 1) @ v
         return attended.to(query.dtype).transpose(0, 2, 1, 3)

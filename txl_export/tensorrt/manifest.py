@@ -53,8 +53,8 @@ class BodyLayout:
 
     def __init__(self, contract: Contract, weights: Weights, attention: str) -> None:
         self.contract = own = ring_contract(contract)
-        self.has_slots = attention == "plugin" and own.memory == "kv"
-        self.capacity = own.capacity if attention == "plugin" else self.read_only_capacity(own)
+        self.has_slots = attention == "plugin"
+        self.capacity = own.capacity if self.has_slots else self.read_only_capacity(own)
         # The embedding's tables are inputs, so that the head can share them.
         self.tables = {k: w for k, w in weights.shared.items() if k.startswith("embed_table_")}
         tables = [

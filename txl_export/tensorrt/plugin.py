@@ -33,6 +33,7 @@ _RELEASE = "#include <NvInferVersion.h>\nNV_TENSORRT_MAJOR NV_TENSORRT_MINOR\n"
 _FIRST_NOT_RTX = (5, 0)  # TensorRT-RTX counts its own releases from 1.0
 _DTYPE_NAMES = {dtype.onnx: name for name, dtype in DTYPES.items()}
 
+_run = functools.partial(subprocess.run, capture_output=True, text=True, errors="replace")
 _unpacked = functools.cache(Program.unpack)  # all layers have the same program
 
 
@@ -164,9 +165,17 @@ def compile_plugin_library(
     """
     if sys.platform != "linux":
         raise UnavailableError("the plugin library is for Linux; use the Python plugin")
-    command = [*_compiler(), "-I", str(resources.PLUGIN_SOURCE / "include")]
+    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if not shutil.which(command[0]):
+        raise UnavailableError(f"there is no C++ compiler {command[0]!r}; install g++, or set CXX")
+    command += ["-I", str(resources.PLUGIN_SOURCE / "include")]
     if include is not None:
-        command += ["-isystem", str(_header_folder(Path(include)))]
+        folder = Path(include) if Path(include, _HEADER).is_file() else Path(include, "include")
+        if not (folder / _HEADER).is_file():
+            raise InputError(
+                f"{include} has no {_HEADER}; give the include folder of TensorRT's SDK"
+            )
+        command += ["-isystem", str(folder.absolute())]
     release = _release_of_headers(command)
     sources = sorted(map(str, resources.PLUGIN_SOURCE.glob("*.cc")))
     # The linker seeks in its output, and can't say that a disk is full as we do.
@@ -184,22 +193,8 @@ def compile_plugin_library(
     return {"path": str(output), "tensorrt_headers": release}
 
 
-def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    if not shutil.which(command[0]):
-        raise UnavailableError(f"there is no C++ compiler {command[0]!r}; install g++, or set CXX")
-    return command
-
-
-def _header_folder(given: Path) -> Path:
-    for folder in (given, given / "include"):
-        if (folder / _HEADER).is_file():
-            return folder.absolute()
-    raise InputError(f"{given} has no {_HEADER}; give the include folder of TensorRT's SDK")
-
-
 def _release_of_headers(compiler: list[str]) -> str:
-    ended = _run([*compiler, "-E", "-P", "-x", "c++", "-"], _RELEASE)
+    ended = _run([*compiler, "-E", "-P", "-x", "c++", "-"], input=_RELEASE)
     numbers = ended.stdout.split()[-2:]
     if ended.returncode or not numbers or not all(map(str.isdigit, numbers)):
         raise UnavailableError(
@@ -210,7 +205,3 @@ def _release_of_headers(compiler: list[str]) -> str:
     if _FIRST_NOT_RTX <= tuple(map(int, numbers)) < OLDEST_TENSORRT:
         raise UnavailableError(f"these headers are TensorRT {release}'s; use 10.3 or later")
     return release
-
-
-def _run(command: list[str], text: str = "") -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")

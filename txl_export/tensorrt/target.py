@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from txl_export.backends.cuda.attention import why_no_attention
 from txl_export.backends.cuda.device import find_gpu
 from txl_export.errors import InputError, UnavailableError
 from txl_export.optional import PackageError, installed
@@ -69,7 +68,11 @@ def choose_target(library: str | None, sm: int | None) -> Target:
 
 
 def choose_attentions(
-    attention: str, precision: str, d_head: int, target: Target, needs_plugin: str | None = None
+    attention: str,
+    precision: str,
+    target: Target,
+    why_no_plugin: str | None,
+    needs_plugin: str | None = None,
 ) -> tuple[list[str], list[str]]:
     """Returns the kinds to build, and notes that tell the user what was left out.
 
@@ -88,7 +91,7 @@ def choose_attentions(
         attention = "plugin"
     if attention == "native":
         return ["native"], []
-    reason = why_no_attention(d_head, target.sm)
+    reason = why_no_plugin
     if attention == "plugin":
         if reason and not installed("triton"):
             raise PackageError("compiling the plugin needs Triton", "pip install triton")

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from txl_export.backends.cuda.attention import why_no_attention
 from txl_export.backends.cuda.compiler import why_no_kernels
 from txl_export.bundle import Bundle, files
 from txl_export.errors import CheckError, InputError, UnavailableError
@@ -87,14 +88,15 @@ def build_engine(
     rings, for a program that binds outputs apart. `sizes`, such as `max_batch`, replace the profile's.
     """
     started, output = time.perf_counter(), Path(output)
-    profile, (source, precision, d_head) = load_profile(profile, **sizes), _opened(bundle)
+    profile = load_profile(profile, **sizes)
     check_choice("parts", parts, PARTS)
     target = choose_target(library, profile.sm if sm is None else check_range("sm", sm, 70, 999))
+    source, precision, why_no_plugin = _opened(bundle, target.sm)
     needs_plugin = (
         "a fused ONNX file" if isinstance(source, Path) else plugin_library and "--plugin-library"
     )
     attentions, notes = choose_attentions(
-        attention, precision, d_head, target, needs_plugin or None
+        attention, precision, target, why_no_plugin, needs_plugin or None
     )
     wanted = ("whole", "body") if parts == "all" else (parts,)
     if "body" in wanted and (reason := why_no_kernels(target.sm)):
@@ -140,8 +142,10 @@ def build_engine(
     return BuildResult(Engine(output), trials, notes, command, time.perf_counter() - started)
 
 
-def _opened(given: Bundle | str | os.PathLike[str]) -> tuple[Bundle | Path, str, int]:
-    """Returns the bundle or the fused file's path, its precision, and its heads' width."""
+def _opened(
+    given: Bundle | str | os.PathLike[str], sm: int | None
+) -> tuple[Bundle | Path, str, str | None]:
+    """Returns the bundle or the fused file's path, its precision, and what rules the plugin out."""
     require("onnx_ir", "building an engine", "onnx onnx-ir")
     if not isinstance(given, Bundle):
         path = Path(given)
@@ -151,10 +155,13 @@ def _opened(given: Bundle | str | os.PathLike[str]) -> tuple[Bundle | Path, str,
             from txl_export.tensorrt.fused_onnx import FusedOnnx
 
             model = FusedOnnx(path)
-            return path.absolute(), model.precision, model.d_head
+            return path.absolute(), model.precision, why_no_attention(model.d_head, sm)
         given = Bundle(path)
     given.path(files.WEIGHTS)
-    return given, given.contract.precision, given.contract.config.d_head
+    reason = why_no_attention(given.contract.config.d_head, sm)
+    if given.contract.memory != "kv":
+        reason = "the plugin reads keys and values, and this bundle has --memory hidden"
+    return given, given.contract.precision, reason
 
 
 def _build(job: BuildJob, progress: StageProgress) -> None:

@@ -58,10 +58,8 @@ class Rings:
         self._shape = contract.memory_shape(capacity)
         self.row_bytes = math.prod(self._shape) * DTYPES[contract.memory_dtype].itemsize
         self.row_of: dict[int, int] = {}
-        self.n_rows, self.buffers = (
-            0,
-            list[Buffer](),
-        )  # one for each memory; a new list if they move
+        self.n_rows = 0
+        self.buffers: list[Buffer] = []  # one for each memory; a new list whenever they move
         self._resize(min(first, most or first))
 
     def put(self, slot: int, memory: Memory) -> None:

@@ -83,11 +83,8 @@ def relative_attention(
     if new_key_ring is not None:  # noqa: SIM102 (only this test is made at compile time)
         if (split == 0) & (head == key_head * (SPEC.heads // SPEC.key_heads)):
             sources = (i * STRIDES.key)[:, None] + dims[None, :]
-            targets = (
-                ring
-                + ((cursor + i) % (SPEC.capacity - 1) * STRIDES.position)[:, None]
-                + dims[None, :]
-            )
+            position = (cursor + i) % (SPEC.capacity - 1)
+            targets = ring + (position * STRIDES.position)[:, None] + dims[None, :]
             tl.store(new_key_ring + targets, tl.load(key + sources, real), real)
             tl.store(new_value_ring + targets, tl.load(value + sources, real), real)
 
@@ -148,9 +145,7 @@ def relative_attention(
                 visible &= distance >= 0
             if key_mask is not None:
                 shown = tl.load(key_mask + j, present, 0) != 0
-                visible &= (
-                    (shown[None, :] | (distance == 0)) if SPEC.sees_itself else shown[None, :]
-                )
+                visible &= shown[None, :] | (distance == 0) if SPEC.sees_itself else shown[None, :]
                 present = present if SPEC.sees_itself else shown
             if token_types is not None:
                 key_type = tl.load(token_types + j, present & (j >= -earlier), 0)
@@ -176,9 +171,8 @@ def relative_attention(
     if workspace is None or splits == 1:
         _store_mean(out, weighted, total[:, None], i, valid, length, D_HEAD)
     else:
-        tile = (tl.program_id(2) * SPEC.heads + head) * tl.cdiv(
-            length, BLOCK_M
-        ) + first_query // BLOCK_M
+        tiles = tl.cdiv(length, BLOCK_M)
+        tile = (tl.program_id(2) * SPEC.heads + head) * tiles + first_query // BLOCK_M
         records = workspace + SPLIT_PROGRAMS + (tile * splits * BLOCK_M + m) * (TILE.depth + 4)
         own = records + split * BLOCK_M * (TILE.depth + 4)
         tl.store(own[:, None] + dims[None, :], weighted, (i < valid)[:, None])
