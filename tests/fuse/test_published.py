@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.engine.engines import needs_rtx
 from tests.fuse.models import EXPORTS, fused
+from txl_export import build_engine
 from txl_export.fuse.graphs import open_graph
 
 
@@ -29,3 +31,11 @@ def test_nothing_outside_the_operator_is_length_by_length(name, exporter):
     tensors = open_graph(model.SerializeToString(), 1).run(None, dict(np.load(samples[-1])))
     shapes = [tensor.shape for tensor in tensors if isinstance(tensor, np.ndarray)]
     assert [shape for shape in shapes if sum(size >= 300 for size in shape) > 1] == []
+
+
+@needs_rtx
+def test_an_engine_of_it_builds_with_the_plugin(tmp_path):
+    report, _, _ = fused("parakeet", "script")
+    assert (
+        build_engine(report.output, tmp_path, sm=86).engine.manifest.plugin_layers == report.fused
+    )

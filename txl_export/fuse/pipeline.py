@@ -17,6 +17,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from txl_export.bundle.operator import SAMPLE_SHAPES
 from txl_export.errors import CheckError, InputError
 from txl_export.fuse.graphs import (
     SHAPE_OPS,
@@ -38,7 +39,6 @@ from txl_export.storage.replaceable import identity
 
 Location = str | os.PathLike[str]
 
-SAMPLE_SHAPES = "txl.sample_shapes"
 _OLDEST_OPSET = 15  # the operator's body takes parts of shapes
 _LARGEST_SINGLE_FILE = 2**30  # bytes of weights; protobuf ends at twice this
 _MOST_SCORES = 2**24  # in a run that a site is examined on, if there are smaller ones
