@@ -1,7 +1,6 @@
 """Writes reference.md from the commands' help and the public names: python docs/write_reference.py"""
 
 import inspect
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +47,9 @@ def _members(owner: type) -> Iterator[tuple[str, str]]:
     """Those with no docstring are for the package's own use."""
     for name, member in vars(owner).items():
         is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
-        if name.startswith("_") or not (is_method or isinstance(member, property | cached_property)):
+        if name.startswith("_") or not (
+            is_method or isinstance(member, property | cached_property)
+        ):
             continue
         if text := " ".join(_docstring(getattr(owner, name)).split()):
             yield _call(name, getattr(owner, name)) if is_method else name, text
@@ -58,12 +59,17 @@ def _call(name: str, function: Any) -> str:
     """Returns its signature without types, which the docstring and an editor give."""
     signature = inspect.signature(function)
     parameters = [
-        parameter.replace(annotation=parameter.empty)
+        parameter.replace(annotation=parameter.empty, default=_shown(parameter.default))
         for parameter in signature.parameters.values()
         if parameter.name != "self"
     ]
     plain = signature.replace(parameters=parameters, return_annotation=signature.empty)
-    return name + re.sub(r"=<.*?>", "=...", str(plain))
+    return name + str(plain).replace("=Ellipsis", "=...")
+
+
+def _shown(default: Any) -> Any:
+    is_object = repr(default).startswith("<") and default is not inspect.Parameter.empty
+    return ... if is_object else default
 
 
 def _docstring(value: Any) -> str:

@@ -1,6 +1,7 @@
 """The docs' commands and snippets run, in the order of their page, and their links lead somewhere."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+import txl_export
 from tests.bundles import demo_bundle
 from tests.tasks.oracles import copy_the_docs_models
 from txl_export.cli import cli
@@ -56,6 +58,16 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         assert not anchor or anchor in anchors_of(path), f"{target}#{anchor}"
+
+
+def test_the_reference_is_current():
+    written = runpy.run_path(ROOT / "docs" / "write_reference.py")["reference"]()
+    assert (ROOT / "docs" / "reference.md").read_text() == written, "python docs/write_reference.py"
+
+
+def test_type_checkers_see_every_public_name():
+    stub = (ROOT / "txl_export" / "__init__.pyi").read_text()
+    assert sorted(re.findall(r" as (\w+)$", stub, re.MULTILINE)) == txl_export.__all__
 
 
 def test_the_readme_lists_every_page():

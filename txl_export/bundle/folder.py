@@ -20,6 +20,8 @@ _REMEDY = "export the bundle again"
 
 
 class Bundle:
+    """A folder that `export` wrote. Each of its files is checked against the manifest when it is used."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         if self.folder.name in (files.MANIFEST, files.MODEL) and self.folder.is_file():
