@@ -38,6 +38,7 @@ from .streams import Stream as Stream
 from .streams import Suggestion as Suggestion
 from .streams import Token as Token
 from .streams import load as load
+from .streams import score_file as score_file
 from .streams import score_files as score_files
 from .tasks import Agent as Agent
 from .tasks import Decision as Decision

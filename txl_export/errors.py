@@ -10,8 +10,6 @@ class TxlError(Exception):
 class CheckError(TxlError):
     """A check ran and the result was wrong."""
 
-    exit_status = 1
-
 
 class InputError(TxlError, ValueError):
     """A file, value or option can't be used."""

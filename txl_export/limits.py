@@ -33,7 +33,7 @@ _CONTAINER_CAPS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.li
 
 
 def check_range(name: str, value: object, low: int, high: int) -> int:
-    """Return `value` if it is a whole number from `low` to `high`."""
+    """Returns `value` if it is a whole number from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} is {value!r:.40}; give a whole number from {low:,} to {high:,}")
     return int(value)
@@ -45,9 +45,14 @@ def check_choice(name: str, value: object, allowed: Sequence[str]) -> None:
 
 
 def check_fits(what: str, n_bytes: int, remedy: str) -> None:
-    """Refuse an allocation that this machine, or a cap on this process, could never hold."""
-    available = _memory_ceiling()
-    if available is not None and n_bytes > available:
+    """Refuses an allocation that this machine, or a cap on this process, could never hold."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    available = min([_machine_memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+    if n_bytes > available:
         raise InputError(
             f"{what} needs {n_bytes / 2**30:,.1f} GiB, and this process can have "
             f"{available / 2**30:,.1f} GiB; {remedy}"
@@ -61,12 +66,3 @@ def _machine_memory() -> int:
         with suppress(OSError, ValueError):  # absent, or "max"
             sizes.append(int(Path(path).read_text()))
     return min(sizes)
-
-
-def _memory_ceiling() -> int | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    return min([_machine_memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])

@@ -186,7 +186,7 @@ def test_what_fails_loses_no_rows(bundle, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--backend onnxruntime,onnx", "no backend 'onnx'"),
+        ("--backend onnxruntime,onnx", "backend is 'onnx'"),
         ("--batch 1,0", "--batch is 0"),
         ("--segment-len 1,9", "--max-segment-len 9"),
         ("--mem-len 10,0", "same_length"),

@@ -6,7 +6,7 @@ from tests.bundles import scratch_folder
 from tests.tiny import tiny_checkpoint
 from txl_export import export_bundle, load
 from txl_export.text import BytePairTokenizer, ByteTokenizer, EventTokenizer, WordTokenizer
-from txl_export.text.byte_pairs import END_OF_TEXT
+from txl_export.text.hugging_face import END_OF_TEXT
 
 WORDS = ["<eos>", "<unk>", "the", "cat", "car", ",", *(f"w{i}" for i in range(42)), "cab", "cart"]
 PROSE = "<eos> <unk> , . ( @-@ I didn 't well known Paris U.S."

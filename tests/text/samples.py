@@ -3,8 +3,8 @@
 import string
 
 from txl_export.text import BytePairTokenizer, ByteTokenizer, WordTokenizer
-from txl_export.text.byte_pairs import BYTE_OF
 from txl_export.text.corpora import corpus_tokenizer
+from txl_export.text.hugging_face import BYTE_OF
 
 WORDS = ["The", "the", "cat", "café", "well", "known", "'s", "1", "000", "5", ".", ",", '"']
 WIKITEXT = ["<eos>", "<unk>", *WORDS, "@-@", "@,@", "@.@"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.text.samples import TOKENIZERS, encode_pieces
 from txl_export.errors import InputError
-from txl_export.text import TextFile, byte_pairs, words
+from txl_export.text import TextFile, hugging_face, words
 from txl_export.text.files import decode
 
 CLEAN = "The cat's café , 1,000.5\n\nthe (well-known ) cat.\n"
@@ -50,7 +50,7 @@ def test_cuts_make_no_difference(name, parts, cuts):
     assert encode_pieces(TOKENIZERS[name], pieces) == encode_pieces(TOKENIZERS[name], [data])
 
 
-@pytest.mark.parametrize(("name", "module"), [("moses", words), ("pairs", byte_pairs)])
+@pytest.mark.parametrize(("name", "module"), [("moses", words), ("pairs", hugging_face)])
 def test_blocks_give_the_ids_of_the_whole_line(name, module, monkeypatch):
     parts = [part for part in PARTS if "\n" not in part and len(part) < 9] + [
         "the cat",

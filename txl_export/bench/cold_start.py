@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from txl_export.errors import UnavailableError
+from txl_export.machine import peak_memory_bytes
 from txl_export.machine.child import ChildDied, run_in_child
-from txl_export.machine.description import peak_memory_bytes
 from txl_export.streams import Sampler, load
 from txl_export.tasks.timing import random_inputs, recurrent_loop
 

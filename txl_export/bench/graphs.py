@@ -12,9 +12,9 @@ from txl_export import limits
 from txl_export.errors import UnavailableError
 from txl_export.fuse import ModelComparison, compare_models
 from txl_export.fuse.graphs import Inputs, load_model, open_graph, read_sample
+from txl_export.machine import describe_machine, peak_memory_bytes
 from txl_export.machine.child import ChildDied, run_in_child
 from txl_export.machine.cores import default_threads
-from txl_export.machine.description import describe_machine, peak_memory_bytes, reset_peak_memory
 from txl_export.progress import StageProgress, no_stages
 from txl_export.tasks.timing import Timing, time_steps
 
@@ -89,7 +89,6 @@ def benchmark_models(
 def measure_memory(path: Path, sample: Inputs, threads: int) -> tuple[int | None, int | None]:
     """Returns the bytes that this process holds with the model loaded, and then at its peak."""
     session = open_graph(path, threads)
-    reset_peak_memory()
-    loaded = peak_memory_bytes()
+    loaded = peak_memory_bytes(reset=True)
     session.run(None, sample)
     return loaded, peak_memory_bytes()

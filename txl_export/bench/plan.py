@@ -14,7 +14,7 @@ from txl_export.errors import InputError
 from txl_export.machine.cores import default_threads
 from txl_export.parity.coverage import cpu_backends
 from txl_export.parity.report import MEMORY_TOLERANCES
-from txl_export.streams.registry import check_backend_name, default_backend
+from txl_export.streams.registry import BACKENDS, default_backend
 from txl_export.tasks.timing import MAX_STEPS, TimedTask, check_task
 
 Location = str | os.PathLike[str]
@@ -41,7 +41,9 @@ class Plan:
         contract, config = self.bundle.contract, self.bundle.contract.config
         usable = sorted({"onnxruntime", "fused"} & cpu_backends(self.bundle).keys(), reverse=True)
         default = ["tensorrt"] if self.engine else usable or [default_backend(self.bundle)]
-        self.backends = _distinct(map(check_backend_name, self.backends or default))
+        self.backends = _distinct(self.backends or default)
+        for name in self.backends:
+            limits.check_choice("the backend", name, BACKENDS)
         self.batches = _distinct(map(contract.check_batch, self.batches or [1]))
         self.segment_lens = _distinct(
             map(contract.check_segment_len, self.segment_lens or [config.segment_len, 1])

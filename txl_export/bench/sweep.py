@@ -27,7 +27,7 @@ from txl_export.bundle import Bundle
 from txl_export.bundle.contract import Precision
 from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError
-from txl_export.machine.description import describe_machine
+from txl_export.machine import describe_machine
 from txl_export.optional import installed
 from txl_export.parity import ParityReport, Table, check_parity
 from txl_export.progress import StageProgress, no_stages

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +30,7 @@ def load_model(bundle: Bundle | Path, flags: dict[str, Any]) -> Model:
     """Takes from a command's flags those that are named like `load`'s arguments."""
     from txl_export.streams import load
 
-    names = inspect.signature(load).parameters
+    names = ["backend", "segment_len", "threads", "engine", "checkpoint", "memory_precision"]
     return load(bundle, **{name: value for name, value in flags.items() if name in names})
 
 

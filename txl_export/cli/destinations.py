@@ -9,8 +9,7 @@ import click
 
 from txl_export.bundle import Bundle, files
 from txl_export.errors import InputError
-from txl_export.storage.atomic import check_writable
-from txl_export.storage.replaceable import identity
+from txl_export.storage.atomic import check_writable, identity
 from txl_export.tensorrt import manifest as engine
 
 # A checkpoint is read together with these neighbours. Results may be kept among them.

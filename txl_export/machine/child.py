@@ -9,100 +9,73 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from txl_export.errors import TxlError, UnavailableError
-from txl_export.progress import StageProgress
+from txl_export.progress import StageProgress, no_stages
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
+_ROOT = str(Path(__file__).parents[2])
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
 
 
 class ChildDied(UnavailableError):
     """The process ended with no answer. Callers know the remedy, so they raise their own error."""
 
-    def __init__(self, ending: str, last_line: str) -> None:
-        super().__init__(ending, last_line)
-        self.ending, self.last_line = ending, last_line
-
-    def __str__(self) -> str:
-        return f"{self.ending} ({self.last_line or 'no message'})"
-
 
 def run_in_child(
-    function: Callable[..., Result],
+    function: Callable[..., Answer],
     *arguments: Any,
     progress: StageProgress | None = None,
     environment: Mapping[str, str] | None = None,
     seconds: float | None = None,
-) -> Result:
-    """What `function(*arguments)` returns or raises. The child's own output is kept quiet.
+) -> Answer:
+    """Returns or raises what `function(*arguments)` does. The child's own output is kept quiet.
 
     With `progress`, the function gets one more argument, which reports to it.
     """
     # Without the current folder, where a user's random.py would hide Python's.
-    path = [*filter(None, sys.path), str(Path(__file__).parents[2])]
-    overdue = threading.Event()
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(
-            [sys.executable, "-c", _START, *path],
-            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment,
-        ) as child,
-    ):  # fmt: skip
-        assert child.stdin is not None
-        assert child.stdout is not None
-
-        def give_up() -> None:
-            overdue.set()
-            child.kill()
-
-        timer = threading.Timer(seconds or 0, give_up)
+    command = [sys.executable, "-c", _START, *filter(None, sys.path), _ROOT]
+    pipe, started = subprocess.PIPE, time.monotonic()
+    with tempfile.TemporaryFile() as log:
+        child: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment)
+        timer = threading.Timer(seconds or 0, child.kill)
         try:
-            if seconds is not None:
+            if seconds:
                 timer.start()
             with suppress(BrokenPipeError):
                 pickle.dump((function, arguments, progress is not None), child.stdin)
                 child.stdin.flush()
-            while message := _receive(child.stdout):
-                kind, content = message
-                if kind == "result":
-                    return content
-                if kind == "error":
-                    raise content
-                assert progress is not None
-                progress(*content)
+            with suppress(EOFError, pickle.UnpicklingError):
+                while True:
+                    kind, content = pickle.load(child.stdout)
+                    if kind == "result":
+                        return content
+                    if kind == "error":
+                        raise content
+                    (progress or no_stages)(*content)
             status = child.wait()
         finally:
             timer.cancel()
             child.kill()
-            with suppress(BrokenPipeError):
-                child.stdin.close()
+            child.communicate()
         log.seek(0)
-        lines = log.read().decode(errors="replace").strip().splitlines() or [""]
-    ending = f"gave no answer in {seconds:g} seconds" if overdue.is_set() else _ending(status)
-    raise ChildDied(ending, lines[-1].strip()[:300])
-
-
-def _receive(pipe: IO[bytes]) -> tuple[str, Any] | None:
-    try:
-        return pickle.load(pipe)
-    except (EOFError, pickle.UnpicklingError):
-        return None
-
-
-def _ending(status: int) -> str:
+        last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2].strip()
+    ending = f"ended with status {status}"
     with suppress(ValueError):
-        return f"ended on {signal.Signals(-status).name}"
-    return f"ended with status {status}"
+        ending = f"ended on {signal.Signals(-status).name}"
+    if seconds and time.monotonic() - started >= seconds:
+        ending = f"gave no answer in {seconds:g} seconds"
+    raise ChildDied(f"{ending} ({last_line[:300] or 'no message'})")
 
 
 def _serve() -> None:
-    """The child's side. Libraries print to standard output, so messages get a copy of it."""
+    """Is the child's side. Libraries print to standard output, so messages get a copy of it."""
     messages, sending = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)
 

@@ -71,7 +71,7 @@ class Server:
         yield total("txl_prompt_tokens", "Tokens read.", scheduler.tokens_read)
         yield total("txl_generated_tokens", "Tokens made.", scheduler.tokens_generated)
         yield gauge("txl_running", "Choices being run.", scheduler.running)
-        yield gauge("txl_waiting", "Choices in the queue.", scheduler.waiting)
+        yield gauge("txl_waiting", "Choices in the queue.", len(scheduler.waiting))
         yield gauge("txl_sessions", "Open sessions.", len(self.sessions))
         yield gauge("txl_slots", "Memories in the pool.", len(self.model.backend.pool))
 

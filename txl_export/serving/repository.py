@@ -143,7 +143,8 @@ def _check_runs(precision: str, engine: Engine | None, form: str, gpu: bool) -> 
 def _needed_by_python(bundle: Bundle, engine: Engine | None) -> dict[str, Path]:
     """With the package's source beside it, the model needs little more than NumPy on the server."""
     root = Path(txl_export.__file__).parents[1]
-    needed = {str(path.relative_to(root)): path for path in (root / "txl_export").rglob("*.py")}
+    sources = (root / "txl_export" / "__init__.pyi", *(root / "txl_export").rglob("*.py"))
+    needed = {str(path.relative_to(root)): path for path in sources}
     needed |= {f"bundle/{name}": bundle.path(name) for name in bundle.manifest.files}
     needed[f"bundle/{files.MANIFEST}"] = bundle.folder / files.MANIFEST
     for path in (*engine.files.values(), engine.folder / ENGINE_MANIFEST) if engine else ():

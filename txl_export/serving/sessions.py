@@ -11,11 +11,10 @@ from typing import Any, cast
 
 from txl_export.errors import InputError
 from txl_export.streams import Controls, Model, Sampler
-from txl_export.streams.cursor import Cursor
+from txl_export.streams.cursor import RECENT, Cursor
 from txl_export.streams.generation import Generation, stop_strings
 from txl_export.streams.inputs import Piece, encode
 from txl_export.streams.scheduler import Job
-from txl_export.streams.snapshot import RECENT
 from txl_export.text.tokenizer import NOTHING_HELD
 
 _MAX_STOPS, _MAX_STOP_LENGTH, _MAX_LISTED = 64, 256, 4_096

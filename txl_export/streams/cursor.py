@@ -16,13 +16,13 @@ from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import InputError
 from txl_export.streams.inputs import Corpus, Encoded, Piece, encode
 from txl_export.streams.segments import Row, Sliceable, Want, check_finite, read_rows, read_segment
-from txl_export.streams.snapshot import RECENT
 from txl_export.text import TextFile
 from txl_export.text.tokenizer import NOTHING_HELD, HeldText
 
 if TYPE_CHECKING:
     from txl_export.streams.model import Model
 
+RECENT = 256  # the ids that a stream keeps, for the repetition penalty
 NO_PROMPT = "this model predicts nothing before its first token; give a prompt"
 
 _ONE_TOKEN = np.ones(1, np.int64)

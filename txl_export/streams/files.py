@@ -1,7 +1,5 @@
 """Scores users' files: text, ids in .npy, and JSON Lines of documents or of candidates."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence

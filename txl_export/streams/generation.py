@@ -1,27 +1,25 @@
-"""One generation: it picks each token, writes its text, and says when to stop."""
+"""Generation picks each token, writes its text, and says when to stop. Beam search is here too."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from txl_export import limits
 from txl_export.backends import Distribution
 from txl_export.bundle import Bundle
 from txl_export.errors import InputError
-from txl_export.streams.cursor import Cursor
-from txl_export.streams.sampling import Controls, Sampler, Steering, edited
+from txl_export.streams.cursor import Cursor, branch
+from txl_export.streams.sampling import Controls, Sampler, Steering, check_number, edited
 from txl_export.text import Tokenizer
 from txl_export.text.tokenizer import Decoder
 
 FinishReason = Literal["length", "stop"]
 Stops = str | Sequence[str] | None
 Top = tuple[tuple[int, float], ...]  # ids and their log-probabilities, best first
-
-MAX_GENERATED = 2**62
 
 
 @dataclass(slots=True)
@@ -80,7 +78,7 @@ class Generation:
         stop: Stops = (),
         controls: Controls | None = None,
     ) -> None:
-        self.left = limits.check_range("max_tokens", max_tokens, 0, MAX_GENERATED)
+        self.left = limits.check_range("max_tokens", max_tokens, 0, 2**62)
         self.steering, self.sampler = Steering(bundle, controls or Controls()), sampler or Sampler()
         self.stops = stop_strings(stop)
         self.unwanted: int | None = None  # the unknown word, which is no text
@@ -136,15 +134,86 @@ class Generation:
                 found = [at for stop in self.stops if (at := text.find(stop)) >= 0]
                 end, stopped = min(found, default=len(text)), stopped or bool(found)
                 if self.left and not stopped:  # hold back what may turn out to be a stop
-                    end = next(at for at in range(end + 1) if self._may_start_a_stop(text[at:]))
+                    end = next(at for at in range(end + 1) if _begins(text[at:], self.stops))
                 token.text, self._held = text[:end], text[end:]
             self._written += len(token.text)
         if stopped or not self.left:
             token.finish_reason, self.left = "stop" if stopped else "length", 0
         return token
 
-    def _may_start_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self.stops)
+
+class _Beam(NamedTuple):
+    score: float = 0.0  # the sum of the steered log-probabilities
+    ids: tuple[int, ...] = ()
+    reports: tuple[tuple[float, Top], ...] = ()
+    parent: int = 0
+
+
+def search(
+    start: Cursor,
+    max_tokens: int,
+    width: int,
+    stop: Stops,
+    controls: Controls | None,
+    length_penalty: float,
+) -> list[Completion]:
+    """Returns the best completions, by their score over their length to the `length_penalty`."""
+    bundle = start.model.bundle
+    bundle.contract.check_batch(limits.check_range("beams", width, 1, limits.MAX_BATCH))
+    check_number("the length penalty", length_penalty, 0, 10)
+    start.distribution()
+    first = Generation(bundle, max_tokens, None, stop, controls).start(start.recent, start.raw)
+    steering, stops = first.steering, first.stops
+
+    def replay(ids: Sequence[int], last: int) -> Completion:
+        """Writes the last few of these ids."""
+        generation = Generation(bundle, min(last, len(ids)), None, stops, controls)
+        generation.start([*start.recent, *ids[:-last]], start.raw)
+        return Completion([generation.accept(token) for token in ids[-last:] if generation.left])
+
+    def ends(ids: tuple[int, ...]) -> bool:
+        if ids[-1] in steering.stop_tokens or len(ids) == max_tokens:
+            return True
+        # A character takes at most four tokens.
+        return bool(stops) and replay(ids, 4 * max(map(len, stops)) + 1).finish_reason == "stop"
+
+    def rank(beam: _Beam, length: int = 0) -> float:
+        return beam.score / (length or len(beam.ids) or 1) ** length_penalty
+
+    cursors, beams = [start.fork()], [_Beam()]
+    finished = [] if max_tokens else [beams.pop()]
+    while beams:
+        children = []
+        for parent, (cursor, beam) in enumerate(zip(cursors, beams, strict=True)):
+            steered = model = cursor.distribution()
+            if steering.changes:
+                steered = steering.apply(model, cursor.recent, Counter(beam.ids), beam.ids)
+            top = top_of(model, steering.controls.log_probs or 0)
+            # Twice the width, so that the beams stay full when some of them end.
+            for token, score in top_of(steered, 2 * width + 1):
+                if score > -math.inf and token != first.unwanted:
+                    own = score if steered is model else model.log_prob(token)
+                    reports = (*beam.reports, (own, top))
+                    children.append(_Beam(beam.score + score, (*beam.ids, token), reports, parent))
+        beams = []
+        for place, child in enumerate(sorted(children, key=lambda beam: -beam.score)):
+            if len(beams) == width:
+                break
+            if not ends(child.ids):
+                beams.append(child)
+            elif place < width:
+                finished.append(child)
+        finished = sorted(finished, key=rank, reverse=True)[:width]
+        if len(finished) == width:  # a score can only fall, so these can't catch up
+            beams = [beam for beam in beams if rank(beam, max_tokens) > rank(finished[-1])]
+        cursors = branch(cursors, [beam.parent for beam in beams], [beam.ids[-1] for beam in beams])
+
+    def completion(beam: _Beam) -> Completion:
+        pairs = zip(replay(beam.ids, max_tokens).tokens, beam.reports, strict=False)
+        tokens = [replace(token, log_prob=own, top=top) for token, (own, top) in pairs]
+        return Completion(tokens, start.slot.seen, start.unknown)
+
+    return list(map(completion, finished))
 
 
 def decoder_after(tokenizer: Tokenizer, before: Sequence[int], raw: bool | None) -> Decoder:
@@ -155,6 +224,10 @@ def decoder_after(tokenizer: Tokenizer, before: Sequence[int], raw: bool | None)
     return decoder
 
 
+def _begins(text: str, stops: Sequence[str]) -> bool:
+    return any(stop.startswith(text) for stop in stops)
+
+
 def top_of(distribution: Distribution, k: int) -> Top:
     if not k:
         return ()
@@ -163,13 +236,11 @@ def top_of(distribution: Distribution, k: int) -> Top:
 
 
 def stop_strings(stop: Stops) -> list[str]:
-    many = isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
-    stops = [] if stop is None else list(stop) if many else [stop]
-    for text in stops:
-        if not isinstance(text, str):
-            raise InputError(
-                f"the stop {text!r:.40} is not a string; give text, or put ids in stop_tokens"
-            )
-        if not text:
-            raise InputError("a stop string is empty; give some text, or leave it out")
-    return stops  # type: ignore[return-value]
+    stops: list[Any] = [] if stop is None else [stop]
+    if isinstance(stop, Iterable) and not isinstance(stop, str | bytes):
+        stops = list(stop)
+    if not all(isinstance(text, str) for text in stops):
+        raise InputError(f"a stop in {stops!r:.40} is not a string; put ids in stop_tokens")
+    if not all(stops):
+        raise InputError("a stop string is empty; give some text, or leave it out")
+    return stops

@@ -143,9 +143,7 @@ class Corpus:
         """Returns all the ids, row after row, and the shape that they had."""
         shape = map_array(path).shape
         if len(shape) not in (1, 2) or not all(shape) or shape[-1] < 2:
-            raise InputError(
-                f"{path} has shape {shape}; give ids as [n] or [rows, n], with n at least 2"
-            )
+            raise InputError(f"{path} has shape {shape}; give [n] or [rows, n], with n at least 2")
         rows, length = shape[0] if len(shape) == 2 else 1, shape[-1]
         limits.check_range(f"the number of rows in {path}", rows, 1, limits.MAX_DOCUMENTS)
         together = max(_BLOCK // length, 1)
@@ -177,10 +175,8 @@ class Corpus:
             self._size += self.file.write(data)
             self.file.flush()
         except OSError as error:
-            raise InputError(
-                f"can't keep the ids in {tempfile.gettempdir()}: {error.strerror}; "
-                "free some space, or set TMPDIR to another folder"
-            ) from error
+            problem = f"can't keep the ids in {tempfile.gettempdir()}: {error.strerror}"
+            raise InputError(f"{problem}; free some space, or set TMPDIR to another") from error
 
 
 @contextmanager
@@ -200,9 +196,7 @@ def map_array(path: Path) -> NDArray[Any]:
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}; check the path") from error
     except Exception as error:  # its header is parsed as Python, which fails in many ways
-        raise InputError(
-            f"{path} is not a complete .npy file of numbers; write it with numpy.save"
-        ) from error
+        raise InputError(f"{path} is not a complete .npy file; write it with numpy.save") from error
 
 
 def _close(file: IO[bytes]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,14 +18,14 @@ from txl_export.bundle import Bundle, Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
 from txl_export.streams import scoring
-from txl_export.streams.cursor import NO_PROMPT, Cursor
+from txl_export.streams.cursor import NO_PROMPT, RECENT, Cursor
 from txl_export.streams.generation import Completion, Generation, Stops, stop_strings
 from txl_export.streams.inputs import Encoded, Piece, check_many, encode, naming
 from txl_export.streams.registry import open_backend
 from txl_export.streams.sampling import Controls, Sampler
 from txl_export.streams.scheduler import Job, Scheduler
 from txl_export.streams.scoring import DOCUMENTS_AT_ONCE, Score
-from txl_export.streams.snapshot import RECENT, Snapshot
+from txl_export.streams.snapshot import load_state
 from txl_export.streams.stream import Stream, step_streams
 from txl_export.text import Tokenizer
 
@@ -54,27 +53,18 @@ class Model:
 
         With `raw=False`, it reads and writes only text that is already split into tokens.
         """
-        return Stream(Cursor(self, self.backend.pool.take(memory), raw))
+        return Stream(self.cursor(raw, memory))
 
     def restore(self, path: str | os.PathLike[str]) -> Stream:
         """Returns the stream that `Stream.save` wrote."""
-        saved = Snapshot.load(Path(path), self.backend, self.model_id)
-        slot, recent = self.backend.pool.take(saved.memory), deque(saved.recent, RECENT)
-        return Stream(Cursor(self, slot, saved.raw, saved.upcoming, saved.held, recent))
+        return Stream(load_state(self, Path(path)))
 
-    def encode(
-        self,
-        piece: Piece,
-        raw: bool | None = None,
-        *,
-        end_line: bool = False,
-        most: int | None = None,
-    ) -> Encoded:
+    def encode(self, piece: Piece, raw: bool | None = None, **options: Any) -> Encoded:
         """Returns a piece's checked `inputs`, and its counts of `unknown` words and `characters`.
 
-        With `end_line`, a text is an entire document. It stops soon after `most` tokens.
+        With `end_line=True`, a text is an entire document. With `most=n`, it stops soon after n tokens.
         """
-        return encode(self.bundle, piece, raw, end_line=end_line, most=most)
+        return encode(self.bundle, piece, raw, **options)
 
     def step(
         self,
@@ -97,10 +87,8 @@ class Model:
         types = [None] * count if token_types is None else list(token_types)
         if set(map(len, (set(streams), pieces, flushes, types))) != {count}:
             raise InputError("streams and pieces must pair up; give each stream once, with a piece")
-        if not count:
-            return []
-        self.backend.contract.check_batch(count)
-        return step_streams(self, streams, pieces, want, flushes, types)
+        self.backend.contract.check_batch(count or 1)
+        return step_streams(self, streams, pieces, want, flushes, types) if count else []
 
     def generate(
         self,
@@ -137,7 +125,8 @@ class Model:
             own = sampler and sampler.restarted()
             generation = Generation(self.bundle, max_tokens, own, stops, controls)
             jobs.append(Job(start, prompt, generation.start(prompt.inputs[-RECENT:], raw)))
-        return Scheduler(self, batch).run(jobs)
+        Scheduler(self, batch).run(jobs)
+        return [Completion(job.tokens, len(job.inputs), job.prompt.unknown) for job in jobs]
 
     def score(self, document: Piece, *, streams: int = 1, raw: bool | None = None) -> Score:
         """Scores one text, or its ids. With `streams`, it is cut into that many equal runs."""
@@ -158,9 +147,9 @@ class Model:
                 encoded.append(self.encode(document, raw, end_line=True))
         return self._score(encoded, batch)
 
-    def cursor(self, raw: bool | None = None) -> Cursor:
-        """Returns the inside of a fresh stream, for the scheduler."""
-        return Cursor(self, self.backend.pool.take(), raw)
+    def cursor(self, raw: bool | None = None, memory: Memory | None = None) -> Cursor:
+        """Returns the inside of a new stream, for the scheduler."""
+        return Cursor(self, self.backend.pool.take(memory), raw)
 
     def or_start(self, prompt: Encoded) -> Encoded:
         """Returns a first prompt or, if it is empty, the token that any text may follow."""
@@ -189,9 +178,7 @@ class Model:
         """Raises unless the model both reads and predicts tokens."""
         self.check_predicts()
         if self.backend.contract.input != "tokens":
-            raise InputError(
-                "embeddings name no token; use next_log_probs, or export without --input-kind"
-            )
+            raise InputError("vectors name no token; use next_log_probs, or export for token input")
 
     def __deepcopy__(self, memo: Any = None) -> Model:
         return self
@@ -217,21 +204,14 @@ def load(
     bundle: Bundle | str | os.PathLike[str],
     backend: str | None = None,
     *,
-    threads: int | None = None,
-    engine: str | os.PathLike[str] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
     segment_len: int | None = None,
-    memory_precision: str | None = None,
+    **options: Any,
 ) -> Model:
-    """Opens a bundle on a backend. With no name, `Model.backend.name` says which was chosen."""
+    """Opens a bundle on a backend. With no name, `Model.backend.name` says which was chosen.
+
+    The `options` are `threads`; an `engine` for TensorRT; the `checkpoint`'s place, for eager
+    PyTorch; and the fused backend's `memory_precision`.
+    """
     bundle = bundle if isinstance(bundle, Bundle) else Bundle(bundle)
     bundle.contract.check_segment_len(segment_len)
-    opened = open_backend(
-        bundle,
-        backend,
-        threads=threads,
-        engine=engine,
-        checkpoint=checkpoint,
-        memory_precision=memory_precision,
-    )
-    return Model(bundle, opened, segment_len)
+    return Model(bundle, open_backend(bundle, backend, **options), segment_len)

@@ -111,10 +111,8 @@ class Steering:
             log_probs = steered.log_probs()
             scores = np.asarray(processor(tuple(ids), log_probs), np.float32)
             if scores.shape != log_probs.shape or not (scores < math.inf).all():
-                raise InputError(
-                    f"a processor must return {len(log_probs):,} scores, with no NaN or +inf; "
-                    f"mend {processor!r:.60}"
-                )
+                wanted = f"{len(log_probs):,} scores, with no NaN or +inf"
+                raise InputError(f"a processor must return {wanted}; mend {processor!r:.60}")
             steered = Distribution(_normalized(scores))
         return steered
 
@@ -123,10 +121,7 @@ class Steering:
             last = self._bundle.contract.config.vocab_size - 1
             return limits.check_range("a token's id", token, 0, last)
         if (found := self._bundle.require_tokenizer().id_of(token)) is None:
-            raise InputError(
-                f"{token!r:.40} is not one token of this vocabulary; "
-                "spell it as the vocabulary does, or give its id"
-            )
+            raise InputError(f"{token!r:.40} is not one token here; respell it, or give its id")
         return found
 
 

@@ -20,13 +20,14 @@ from txl_export.backends.head import prepare_batch, sample_batch
 from txl_export.bundle.memory import Floats
 from txl_export.errors import CheckError
 from txl_export.streams.cursor import Cursor, read_tokens
-from txl_export.streams.generation import Completion, Generation, Token, Top, top_of
+from txl_export.streams.generation import Generation, Token, Top, top_of
 from txl_export.streams.inputs import Encoded
 from txl_export.streams.segments import Row, Want, check_finite, read_segment
 
 if TYPE_CHECKING:
     from txl_export.streams.model import Model
 
+Start = Callable[[], Cursor]
 Outcome = Literal["done", "failed", "abandoned"]
 
 _QUICK_SECONDS, _REST_SECONDS = 1e-3, 1e-6
@@ -44,9 +45,7 @@ class Job(Row):
     outcome: Outcome | None = None
     error: Exception | None = None
 
-    def __init__(
-        self, start: Callable[[], Cursor], prompt: Encoded, generation: Generation
-    ) -> None:
+    def __init__(self, start: Start, prompt: Encoded, generation: Generation) -> None:
         super().__init__(prompt.inputs, prompt.inputs[1:], keep=True)
         self.start, self.prompt, self.generation = start, prompt, generation
         self.tops: list[Top] = []
@@ -96,19 +95,15 @@ class Scheduler:
         self._max_running, self._model = max_running or max_batch, model
         # A CPU is kept busy by one segment, so reading more at once would only delay the others.
         self._reading_budget = model.segment_len * (max_batch if model.backend.on_gpu else 1)
-        self._waiting: deque[Job] = deque()
+        self.waiting: deque[Job] = deque()
         self._reading: deque[Job] = deque()
         self._just_read: list[Job] = []
         self._generating: list[Job] = []
         self._woken = threading.Event()
         self.running = self.steps = self.tokens_read = self.tokens_generated = 0
 
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
-
     def submit(self, jobs: Iterable[Job]) -> None:
-        self._waiting.extend(jobs)
+        self.waiting.extend(jobs)
         self._woken.set()
 
     @contextmanager
@@ -138,7 +133,7 @@ class Scheduler:
             self._woken.set()
             thread.join()
 
-    def run(self, jobs: Sequence[Job]) -> list[Completion]:
+    def run(self, jobs: Sequence[Job]) -> None:
         """Finishes these jobs on the caller's thread, or raises the first error."""
         ended: list[Job] = []
         for job in jobs:
@@ -149,19 +144,18 @@ class Scheduler:
             while ended:
                 if error := ended.pop().error:
                     raise error
-        return [Completion(job.tokens, len(job.inputs), job.prompt.unknown) for job in jobs]
 
     def step(self) -> None:
-        if self._waiting and self._waiting[0].abandoned:  # `run` may queue thousands, which stay
-            for job in filterfalse(_is_wanted, list(self._waiting)):
-                self._waiting.remove(job)
+        if self.waiting and self.waiting[0].abandoned:  # `run` may queue thousands, which stay
+            for job in filterfalse(_is_wanted, list(self.waiting)):
+                self.waiting.remove(job)
         self._reading = deque(filter(_is_wanted, self._reading))
         self._generating = list(filter(_is_wanted, self._generating))
         just_read, self._just_read = list(filter(_is_wanted, self._just_read)), []
         self.running = len(self._reading) + len(just_read) + len(self._generating)
-        while self._waiting and self.running < self._max_running:
+        while self.waiting and self.running < self._max_running:
             self.running += 1
-            job = self._waiting.popleft()
+            job = self.waiting.popleft()
             _guard([job], self._admit, job)
         self._reading += self._just_read + just_read  # newcomers first
         self._just_read = []
@@ -226,9 +220,11 @@ class Scheduler:
 
     def _choose(self, jobs: Sequence[Job]) -> None:
         """Samples for all the jobs in one call, so that a GPU is waited for once."""
-
         steered: dict[Job, Distribution] = {}
         tokens: dict[Job, int] = {}
+
+        def steer(job: Job) -> None:
+            steered[job] = job.generation.steered(job.cursor)
 
         def take(job: Job) -> None:
             token = tokens[job] if tokens else job.generation.sampler.sample(steered[job])
@@ -239,15 +235,12 @@ class Scheduler:
 
         prepare_batch([job.cursor.distribution() for job in jobs if job.generation.on_host])
         for job in jobs:
-            _guard(
-                [job], lambda job: steered.update({job: job.generation.steered(job.cursor)}), job
-            )
+            _guard([job], steer, job)
         samplers = [job.generation.sampler for job in steered]
+        rules, uniforms = [s.rule for s in samplers], [s.uniforms for s in samplers]
         with suppress(CheckError):  # then each samples alone, and only the spoilt one fails
-            rules, uniforms = [s.rule for s in samplers], [s.uniforms for s in samplers]
-            tokens.update(
-                zip(steered, sample_batch([*steered.values()], rules, uniforms), strict=True)
-            )
+            sampled = sample_batch([*steered.values()], rules, uniforms)
+            tokens.update(zip(steered, sampled, strict=True))
         for job in steered:
             _guard([job], take, job)
 

@@ -43,9 +43,7 @@ class Score:
     @property
     def perplexity(self) -> float | None:
         """Raises e to the mean loss."""
-        if self.nll is None:
-            return None
-        return math.exp(self.nll) if self.nll < 700 else math.inf
+        return None if self.nll is None else math.exp(self.nll) if self.nll < 700 else math.inf
 
     @property
     def bits_per_token(self) -> float | None:
@@ -130,10 +128,9 @@ def equal_runs(name: str, document: Encoded, count: int, fewest: int = 2) -> Ite
         has = f"{total} token{'s' * (total != 1)}"
         raise InputError(f"{name} has {has}, and scoring needs {fewest}{remedy}")
     characters = document.characters and document.characters * length / total
-    runs = (
-        Encoded(ids[i * length : (i + 1) * length], characters=characters) for i in range(count)
-    )
-    return chain([next(runs)._replace(unknown=document.unknown)], runs)
+    run = Encoded(ids[:length], unknown=document.unknown, characters=characters)
+    rest = (ids[i * length : (i + 1) * length] for i in range(1, count))
+    return chain([run], (Encoded(each, characters=characters) for each in rest))
 
 
 def score_candidates(cursor: Cursor, pieces: Sequence[Piece]) -> list[Score]:
@@ -186,17 +183,28 @@ def check_ranking(
     return pieces, list(map(float, scores))
 
 
-def rank(
-    pieces: list[Piece], found: list[Score], first_pass: list[float], weight: float, bonus: float
+def rescore(
+    cursor: Cursor,
+    candidates: Iterable[Piece],
+    first_pass: Iterable[float] | None,
+    context: Piece | None,
+    weight: float,
+    bonus: float,
 ) -> Ranking:
-    scores = []
-    for piece, own, first in zip(pieces, found, first_pass, strict=True):
-        length = len(piece.split()) if isinstance(piece, str) else own.tokens
-        scores.append(first - weight * own.total_nll + bonus * length if own.tokens else -math.inf)
+    check_number("the language model's weight", weight, 0)
+    check_number("the length bonus", bonus)
+    (pieces, scores), unknown = check_ranking(candidates, first_pass), 0
+    if context is not None:
+        read_pieces([cursor := cursor.fork()], [cursor.encode(context)])
+        unknown = cursor.unknown
+    found = score_candidates(cursor, pieces)
     if not any(own.tokens for own in found):
         raise InputError("no candidate has anything to score; give at least one with some text")
+    for index, (piece, own) in enumerate(zip(pieces, found, strict=True)):
+        length = len(piece.split()) if isinstance(piece, str) else own.tokens
+        scores[index] += bonus * length - weight * own.total_nll if own.tokens else -math.inf
     winner = pieces[best := scores.index(max(scores))]
-    return Ranking(best, winner if isinstance(winner, str) else None, scores, found)
+    return Ranking(best, winner if isinstance(winner, str) else None, scores, found, unknown)
 
 
 def _score(piece: Encoded, tokens: int, total_nll: float) -> Score:

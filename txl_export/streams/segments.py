@@ -1,11 +1,9 @@
 """The one loop that steps a model over sequences, a segment at a time."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +14,9 @@ from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import CheckError
 
 Want = Literal["nothing", "nll", "hidden", "log_probs"]
+Sliceable = Any  # an array, or what can be sliced and turned into one, such as ids in a file
 
 _MOST_BEGUN = 16_384  # finished rows that may wait behind one long one
-
-
-class Sliceable(Protocol):
-    """An array, or anything that can be sliced and turned into one, such as ids in a file."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, span: slice, /) -> Any: ...
 
 
 @dataclass(eq=False)
@@ -120,9 +111,7 @@ def pad(rows: Sequence[Sliceable], width: int | None = None) -> tuple[NDArray[An
 
 def check_finite(values: Floats) -> Floats:
     if not np.isfinite(values).all():
-        raise CheckError(
-            "a result is not finite; run txl-export parity on this backend, or use a higher precision"
-        )
+        raise CheckError("a result is not finite; run txl-export parity, or use a higher precision")
     return values
 
 

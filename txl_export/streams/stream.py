@@ -7,28 +7,26 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from txl_export import limits
 from txl_export.backends import Distribution
 from txl_export.backends.validation import check_token_types
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
 from txl_export.streams import scoring, suggestions
-from txl_export.streams.beams import search
 from txl_export.streams.cursor import Cursor, read_pieces, read_token
-from txl_export.streams.generation import MAX_GENERATED, Completion, Generation, Stops, Token
+from txl_export.streams.generation import Completion, Generation, Stops, Token, search
 from txl_export.streams.inputs import Piece, as_text
-from txl_export.streams.sampling import Controls, Sampler, check_number
+from txl_export.streams.sampling import Controls, Sampler
 from txl_export.streams.scoring import Ranking
 from txl_export.streams.segments import Want, check_finite
-from txl_export.streams.snapshot import Snapshot
+from txl_export.streams.snapshot import save_state
 from txl_export.streams.suggestions import Suggestion
 
 if TYPE_CHECKING:
@@ -107,17 +105,9 @@ class Stream:
         Each gets its first-pass score, plus `lm_weight` times its log-probability, plus
         `length_bonus` for each word (or each token, if it is ids). The highest wins.
         """
-        check_number("the language model's weight", lm_weight, 0)
-        check_number("the length bonus", length_bonus)
-        pieces, first_pass = scoring.check_ranking(candidates, scores)
         with self._lock:
-            cursor, unknown = self._cursor.settle(), 0
-            if context is not None:
-                read_pieces([cursor := cursor.fork()], [before := cursor.encode(context)])
-                unknown = before.unknown
-            found = scoring.score_candidates(cursor, pieces)
-        ranking = scoring.rank(pieces, found, first_pass, lm_weight, length_bonus)
-        return replace(ranking, unknown=unknown)
+            cursor = self._cursor.settle()
+            return scoring.rescore(cursor, candidates, scores, context, lm_weight, length_bonus)
 
     def suggest(self, k: int = 5) -> list[Suggestion]:
         """Returns the likeliest next tokens, but for the unknown word. The stream doesn't change."""
@@ -129,8 +119,6 @@ class Stream:
 
         It matches the word in any case, except that a first capital is kept.
         """
-        if not isinstance(typed, str):
-            raise InputError(f"what was typed is {typed!r:.40}; give a string")
         with self._lock:
             return suggestions.complete_word(self._cursor.settle(), typed, k)
 
@@ -161,7 +149,7 @@ class Stream:
         self, max_tokens: int, sampler: Sampler | None = None, *, controls: Controls | None = None
     ) -> Iterator[int]:
         """Yields new ids, each after the stream has read it. They may include the unknown word's."""
-        if limits.check_range("max_tokens", max_tokens, 0, MAX_GENERATED):
+        if max_tokens != 0:
             for token in self.generate_tokens(max_tokens, sampler, controls=controls, text=False):
                 yield token.id
 
@@ -216,9 +204,7 @@ class Stream:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the stream to a file, atomically, for `Model.restore`."""
         with self._lock:
-            memory, cursor = self.memory(), self._cursor
-            snapshot = Snapshot(memory, cursor.upcoming, [*cursor.recent], cursor.held, cursor.raw)
-        snapshot.save(Path(path), self._model.model_id)
+            save_state(self._cursor.settle(), Path(path))
 
     def __deepcopy__(self, memo: Any = None) -> Stream:
         return self.fork()
@@ -275,9 +261,7 @@ def step_streams(
     if want == "nll":
         model.check_language_model()
     if want == "hidden" and not backend.gives_hidden:
-        raise InputError(
-            f"{backend.name} gives no hidden states here; export with --output-kind hidden"
-        )
+        raise InputError(f"{backend.name} gives no hidden states; export with --output-kind hidden")
     with ExitStack() as locks:
         for stream in sorted(streams, key=id):  # one order for all threads, so none can deadlock
             locks.enter_context(stream._lock)

@@ -1,7 +1,5 @@
 """What might come next: single tokens, or the rest of a half-typed word. No cursor changes."""
 
-from __future__ import annotations
-
 import math
 import re
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from txl_export import limits
+from txl_export.errors import InputError
 from txl_export.streams.cursor import Cursor, branch, read_pieces
 from txl_export.streams.generation import top_of
 from txl_export.streams.segments import check_finite
@@ -45,6 +44,8 @@ def next_tokens(cursor: Cursor, k: int) -> list[Suggestion]:
 def complete_word(cursor: Cursor, typed: str, k: int) -> list[Suggestion]:
     """Returns words for the half-typed one that ends the held text and `typed`."""
     limits.check_range("k", k, 1, MAX_SUGGESTIONS)
+    if not isinstance(typed, str):
+        raise InputError(f"what was typed is {typed!r:.40}; give a string")
     tokenizer, text, stem = cursor.model.tokenizer, cursor.held.text + typed, ""
     if isinstance(tokenizer, WordTokenizer):
         before, stem, prefix = _half_typed(tokenizer, text, cursor.raw)

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from txl_export.errors import InputError
-from txl_export.text.byte_pairs import BytePairTokenizer
-from txl_export.text.characters import ByteTokenizer, CharacterTokenizer
 from txl_export.text.corpora import CORPORA
 from txl_export.text.files import TextFile
-from txl_export.text.hugging_face import HuggingFaceTokenizer
-from txl_export.text.symbols import EventTokenizer
+from txl_export.text.hugging_face import BytePairTokenizer, HuggingFaceTokenizer
+from txl_export.text.symbols import ByteTokenizer, CharacterTokenizer, EventTokenizer
 from txl_export.text.tokenizer import Tokenizer
 from txl_export.text.words import WordTokenizer
 

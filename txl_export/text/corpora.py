@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from txl_export.errors import InputError
-from txl_export.text.characters import ByteTokenizer, CharacterTokenizer
-from txl_export.text.symbols import EventTokenizer
+from txl_export.text.symbols import ByteTokenizer, CharacterTokenizer, EventTokenizer
 from txl_export.text.tokenizer import Tokenizer
 from txl_export.text.words import WordTokenizer
 

@@ -1,7 +1,5 @@
 """The one way to read a user's text file, or standard input."""
 
-from __future__ import annotations
-
 import io
 import os
 import re
@@ -90,16 +88,13 @@ class TextFile:
     def lines(self, limit: int = limits.MAX_JSON_BYTES) -> Iterator[str]:
         """Yields each line with its newline, or refuses one of more than `limit` characters."""
         line = io.StringIO(newline="")
-        for piece in self.pieces():
-            for part in io.StringIO(piece, newline="\n"):
-                if line.tell() + line.write(part) > limit:
-                    raise InputError(
-                        f"{self.name} has a line over the limit of {limit:,} characters; split it"
-                    )
-                if part.endswith("\n"):
-                    # Joining files leaves a byte-order mark at the start of each.
-                    yield line.getvalue().removeprefix("\ufeff")
-                    line = io.StringIO(newline="")
+        for part in chain.from_iterable(io.StringIO(p, newline="\n") for p in self.pieces()):
+            if line.tell() + line.write(part) > limit:
+                problem = f"{self.name} has a line over the limit of {limit:,} characters"
+                raise InputError(f"{problem}; split it")
+            if part.endswith("\n"):
+                yield line.getvalue().removeprefix("\ufeff")  # joined files each had a mark
+                line = io.StringIO(newline="")
         if line.tell():
             yield line.getvalue().removeprefix("\ufeff")
 

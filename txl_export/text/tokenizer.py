@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import inspect
 import re
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -15,8 +16,6 @@ from txl_export.errors import InputError
 from txl_export.text.files import decode
 
 Ids = NDArray[np.int64]
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class HeldText(NamedTuple):
@@ -86,8 +85,7 @@ class Decoder:
         self._tokenizer, self._utf8 = tokenizer, codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, token: int) -> str:
-        pieces = self._tokenizer.pieces
-        return self._utf8.decode(pieces[checked_id(token, len(pieces))])
+        return self._utf8.decode(self._tokenizer.pieces[self._tokenizer.checked(token)])
 
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
@@ -110,9 +108,14 @@ class Tokenizer(ABC):
     def encoder(self, *, raw: bool | None = None, held: HeldText = NOTHING_HELD) -> Encoder:
         """`raw` says that the text is ordinary, or already split into tokens. None finds out."""
 
-    @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """Returns plain data, with a "kind" key, that `tokenizer_from_dict` reads back."""
+        """Returns its "kind" and its constructor's arguments, for `tokenizer_from_dict`."""
+        renamed = {"unknown": "unknown_token", "size": "vocab_size"}
+        renamed |= {"start": "line_start", "end": "line_end"}
+        names = inspect.signature(type(self)).parameters
+        return {"kind": self.kind} | {
+            name: getattr(self, renamed.get(name, name)) for name in names
+        }
 
     def decoder(self, *, raw: bool | None = None) -> Decoder:
         return Decoder(self)
@@ -155,23 +158,24 @@ class Tokenizer(ABC):
         return dict(zip(self.names[::-1], range(len(self.names))[::-1], strict=True))
 
     def token_of(self, token: int) -> str:
-        return self.names[checked_id(token, self.vocab_size)]
+        return self.names[self.checked(token)]
 
     def id_of(self, name: str) -> int | None:
         return self.ids.get(name)
 
+    def checked(self, token: int) -> int:
+        if not 0 <= token < self.vocab_size:
+            raise InputError(f"id {token} is not in the vocabulary of {self.vocab_size:,} tokens")
+        return token
+
 
 def plain_text(text: str) -> str:
     """Returns text without byte-order marks, and with a plain newline at the end of each line."""
-    if _SURROGATE.search(text):  # which is how Python passes on an argument's bad bytes
-        raise InputError("the text is not valid Unicode; give it in UTF-8")
+    try:
+        text.encode()  # Python passes on an argument's bad bytes as surrogates, which this refuses
+    except UnicodeEncodeError:
+        raise InputError("the text is not valid Unicode; give it in UTF-8") from None
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def checked_id(token: int, vocab_size: int) -> int:
-    if not 0 <= token < vocab_size:
-        raise InputError(f"id {token} is not in the vocabulary; give 0 to {vocab_size - 1:,}")
-    return token
 
 
 def _spell(piece: bytes) -> str:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
+import numpy as np
+
 from txl_export import optional
 from txl_export.errors import InputError
 from txl_export.text.symbols import LineEncoder, SymbolTokenizer, is_strings
-from txl_export.text.tokenizer import NOTHING_HELD, Decoder, Encoder, HeldText
+from txl_export.text.tokenizer import NOTHING_HELD, Decoder, Encoder, HeldText, Ids
 
 MAX_BLOCK = 4_096  # characters; no Moses rule reaches across a space between two letters
 
@@ -64,11 +66,6 @@ class WordTokenizer(SymbolTokenizer):
     def decoder(self, *, raw: bool | None = None) -> Decoder:
         return _WordDecoder(self, as_prose=raw is not False)
 
-    def to_dict(self) -> dict[str, Any]:
-        names = ("line_start", "line_end", "lower_case", "raw", "language", "protected", "symbols")
-        stored = {name: getattr(self, name) for name in names}
-        return {"kind": self.kind, "unknown": self.unknown_token, **stored}
-
     def split(self, text: str, normalize: bool = False) -> list[str]:
         """Splits text by the Moses rules, as Hugging Face's Transformer-XL tokenizer applies them."""
         normalizer, tokenizer = _moses(self.language)
@@ -99,6 +96,22 @@ class _ProseEncoder(LineEncoder):
 
     _tokenizer: WordTokenizer
 
+    def _encode(self, text: str, final: bool = False, end_line: bool = False) -> Ids:
+        """In tokenised text, only a word that the vocabulary lacks could change, and few do."""
+        tokenizer, unknown = self._tokenizer, self._tokenizer.unknown_token
+        if self._tokenised and unknown and tokenizer.line_end and not tokenizer.lower_case:
+            plain = LineEncoder(tokenizer, self.held)
+            ids = plain._look_up(tokens := plain._tokens(text, final, end_line))
+            places = np.flatnonzero(ids == tokenizer.unknown).tolist()
+            odd = (at for at in places if tokens[at] != unknown and not tokens[at].isalpha())
+            if all(self._stays(tokens, at) for at in odd):
+                self._rest, self._continues, _ = plain.held
+                self.unknown += plain.unknown
+                self.characters += plain.characters
+                return ids
+            self._tokenised = True
+        return super()._encode(text, final, end_line)
+
     def _split(self, text: str, final: bool) -> list[str]:
         ids, lower_case = self._tokenizer.ids, self._tokenizer.lower_case
         words, tokens = self._words(text, final), []
@@ -108,11 +121,16 @@ class _ProseEncoder(LineEncoder):
             word = word.lower() if lower_case else word
             if word in _ONLY_IN_TOKENISED:
                 self._tokenised = True
-            elif word not in ids or word[-1] == ".":
+            elif not word.isalpha() and (word not in ids or word[-1] == "."):
                 tokens += self._parts(word, following)
                 continue
             tokens.append(word)
         return tokens
+
+    def _stays(self, tokens: list[str], at: int) -> bool:
+        word, following = tokens[at], "".join(tokens[at + 1 : at + 2])
+        following *= following != self._tokenizer.line_end
+        return self._parts(word, following) == [word]
 
     def _parts(self, word: str, following: str) -> list[str]:
         ids = self._tokenizer.ids
@@ -138,6 +156,8 @@ class _ProseEncoder(LineEncoder):
 
 class _MosesEncoder(_ProseEncoder):
     """Applies all of Moses to prose. Unless `raw` is given, tokenised text passes through."""
+
+    _encode = LineEncoder._encode
 
     def __init__(self, tokenizer: WordTokenizer, held: HeldText, raw: bool | None) -> None:
         super().__init__(tokenizer, held)
