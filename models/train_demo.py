@@ -19,9 +19,16 @@ from txl_export.text import ByteTokenizer
 HELD_OUT = 100_000
 BATCH = 24
 TRAINING = ModelConfig(
-    vocab_size=256, n_layers=4, d_model=192, n_heads=3, d_head=64, d_inner=768,
-    segment_len=128, mem_len=128, clamp_len=96,
-)  # fmt: skip
+    vocab_size=256,
+    n_layers=4,
+    d_model=192,
+    n_heads=3,
+    d_head=64,
+    d_inner=768,
+    segment_len=128,
+    mem_len=128,
+    clamp_len=96,
+)
 DEPLOYED = TRAINING.with_lengths(segment_len=64, mem_len=256, same_length=True)
 
 

@@ -9,18 +9,33 @@ from txl_export.model.reference import TransformerXL
 # A model of each kind that the options exist for, as changes for `tiny_checkpoint`.
 FORK = {"activation": "gelu_tanh", "pre_norm": True, "final_norm": True, "attention_bias": True}
 XLNET = {
-    "activation": "gelu", "scale_embeddings": False, "untied_biases": True, "same_length": False,
-    "bidirectional": True, "token_types": True, "clamp_len": 4,
-    "output_widths": (32, 3), "output_activations": ("tanh", "none"),
-}  # fmt: skip
+    "activation": "gelu",
+    "scale_embeddings": False,
+    "untied_biases": True,
+    "same_length": False,
+    "bidirectional": True,
+    "token_types": True,
+    "clamp_len": 4,
+    "output_widths": (32, 3),
+    "output_activations": ("tanh", "none"),
+}
 AGENT = {
-    "vocab_size": 0, "pre_norm": True, "zero_start": True, "same_length": False,
-    "gated": True, "attention_relu": True, "feed_forward_relu": True,
-    "d_input": 5, "side_inputs": 2,
-    "input_widths": (24, 32), "input_activations": ("tanh", "none"),
-    "output_widths": (4,), "output_activations": ("none",),
-    "output_names": ("logits", "value"), "output_sizes": (3, 1),
-}  # fmt: skip
+    "vocab_size": 0,
+    "pre_norm": True,
+    "zero_start": True,
+    "same_length": False,
+    "gated": True,
+    "attention_relu": True,
+    "feed_forward_relu": True,
+    "d_input": 5,
+    "side_inputs": 2,
+    "input_widths": (24, 32),
+    "input_activations": ("tanh", "none"),
+    "output_widths": (4,),
+    "output_activations": ("none",),
+    "output_names": ("logits", "value"),
+    "output_sizes": (3, 1),
+}
 
 
 def tiny_config(**changes):

@@ -72,8 +72,8 @@ def test_samples_follow_the_policy():
     agent = Agent(load(agent_bundle("continuous")), 2000, sample=True, seed=0)
     actions, logits, _ = agent.act(np.ones((2000, 3)))
     (mean, log_deviation), low, high = logits[0].reshape(2, 2), np.array([-2, 0]), np.array([2, 9])
-    draws = np.random.default_rng(1).normal(mean, np.exp(log_deviation), (20_000, 2))
-    theirs = low + (draws.clip(-1, 1) + 1) / 2 * (high - low)
+    samples = np.random.default_rng(1).normal(mean, np.exp(log_deviation), (20_000, 2))
+    theirs = low + (samples.clip(-1, 1) + 1) / 2 * (high - low)
     np.testing.assert_allclose(actions.mean(axis=0), theirs.mean(axis=0), atol=0.3)
     np.testing.assert_allclose(actions.std(axis=0), theirs.std(axis=0), atol=0.3)
 

@@ -139,9 +139,8 @@ class BodyReader:
         return plan
 
     def _claim_frequencies(self, config: ModelConfig) -> Plan:
-        if stored := [
-            name for name in self._claims.tensors if name.endswith(("inv_freq", "inverse_freq"))
-        ]:
+        stored = [k for k in self._claims.tensors if k.endswith(("inv_freq", "inverse_freq"))]
+        if stored:
             return {"inv_freq": self._claims.claim(*stored, shape=[config.d_model // 2])}
         return {"inv_freq": partial(inverse_frequencies, config.d_model)}
 

@@ -128,10 +128,8 @@ class Claims:
             rest["final_norm.weight"] = self.claim(self.weight_of(norm), shape=[config.d_model])
             rest["final_norm.bias"] = self.claim(self.bias_of(norm), shape=[config.d_model])
         for name, shape in weight_table(config).items():
-            if (
-                name in rest
-                or {name, re.sub(r"(query|key_value).weight", "qkv", name)} & plan.keys()
-            ):
+            fused = re.sub(r"(query|key_value).weight", "qkv", name)
+            if name in rest or name in plan or fused in plan:
                 continue
             if (theirs := self.name_map.source_of(name)) is None:
                 raise InputError(

@@ -33,9 +33,7 @@ class Contents:
 
     path: Path
     tensors: dict[str, StoredTensor]
-    modules: dict[str, Record] = field(
-        default_factory=dict
-    )  # of a model saved with its classes, by prefix
+    modules: dict[str, Record] = field(default_factory=dict)  # if pickled or live, by prefix
     extras: dict[Any, Any] = field(default_factory=dict)  # what was saved with the weights
     in_memory: bool = False  # a live module, whose `path` only names it
     base: Path | None = None  # the folder of the model that an adapter was merged into
@@ -57,9 +55,8 @@ class Contents:
             model_type = MODEL_TYPES.get(kind) or fields.get("model_type")
             if "d_model" in fields and model_type in MODEL_TYPES.values():
                 return fields | {"model_type": model_type}
-        return json_in(self.folder, "config.json") or json_in(
-            self.base or self.folder, "config.json"
-        )
+        own = json_in(self.folder, "config.json")
+        return json_in(self.base, "config.json") if self.base and not own else own
 
     def has(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.tensors)

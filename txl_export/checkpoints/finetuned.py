@@ -103,12 +103,11 @@ def _preparation(claims: Claims, task: Json, recorded: Mapping[str, Any], argume
     version = str(recorded.get("transformers_version") or "4").partition(".")[0]
     is_recent = "backend" in settings or (version.isdecimal() and int(version) >= 5)
     inputs = settings.get("model_input_names", [] if is_recent else ["token_type_ids"])
+    cut_side = settings.get("truncation_side") or cut.get("direction", "right")
     found = {
         "token_types": "token_type_ids" in inputs,
         "padding_side": side,
-        "truncation_side": (
-            settings.get("truncation_side") or cut.get("direction", "right")
-        ).lower(),
+        "truncation_side": cut_side.lower(),
         "truncation": _TRUNCATIONS.get(cut.get("strategy", ""), "longest_first"),
     }
     trainer = arguments | fields_of(claims.contents.extras.get("hyper_parameters"))
@@ -193,9 +192,8 @@ def _with_sentence_modules(
         first: list[Json] = [{"type": "Strip", "strip_left": True, "strip_right": True}]
         first += [{"type": "Lowercase"}] * bool(own.get("do_lower_case"))
         every = [*first, *filter(None, [tokenizer.definition.get("normalizer")])]
-        definition = dict(
-            tokenizer.definition, normalizer={"type": "Sequence", "normalizers": every}
-        )
+        normalizer = {"type": "Sequence", "normalizers": every}
+        definition = tokenizer.definition | {"normalizer": normalizer}
         tokenizer = tokenizer_from_dict(tokenizer.to_dict() | {"definition": definition})
     return replace(checkpoint, task=task, host_weights=weights, tokenizer=tokenizer)
 

@@ -52,31 +52,24 @@ def recorded_settings(
     contents, options = claims.contents, claims.options
     exact = settings_from(fields_of(contents.extras.get("model_config")))
     exact |= module_settings(claims, parts, body)
-    is_pytorch = contents.path.suffix != ".index"
-    if (
-        is_pytorch
-        and not exact
-        and options.config is None
-        and (exact := settings_from(contents.config))
-    ):
+    needs_config = not exact and options.config is None and contents.path.suffix != ".index"
+    if needs_config and (exact := settings_from(contents.config)):
         options.notes.append("The settings come from the config.json beside the weights.")
     settled = exact | options.settings
     attributes = [fields_of(module) for module in contents.modules.values()]
     saved = _agreed(claims, settled, [contents.extras, *attributes], contents.path)
     if not saved and not exact and options.config is None:
         saved = _from_files(claims, settled)
-    origin: LengthsOrigin = (
-        "evaluation" if contents.in_memory else "training"
-    )  # as its owner runs it
+    # A live module has the lengths that its owner runs it at.
+    origin: LengthsOrigin = "evaluation" if contents.in_memory else "training"
     lengths = options.lengths(origin if "mem_len" in saved | exact else "unknown")
     return Recorded(defaults | saved | settled, lengths, guesses(claims, defaults, saved | settled))
 
 
 def guesses(claims: Claims, defaults: Settings, stated: Settings) -> tuple[str, ...]:
     """A family's defaults say nothing about a fork, which is what renaming its layers makes it."""
-    unknown = (
-        ("pre_norm", "activation") if claims.name_map.layer_parts else {"pre_norm"} - {*defaults}
-    )
+    is_fork = claims.name_map.layer_parts
+    unknown = ("pre_norm", "activation") if is_fork else {"pre_norm"} - {*defaults}
     return tuple(name for name in unknown if name not in stated)
 
 
@@ -111,7 +104,7 @@ def _feed_forward_settings(claims: Claims, parts: PartNames) -> Settings:
     }
     if not index.isdigit():  # outside a Sequential, the order means nothing
         held = [*siblings.values(), *fields_of(claims.contents.modules.get(f"{scope}.")).values()]
-        kinds = {activation_of(value) for value in held if isinstance(value, Record)} - {None}
+        kinds = {_activation_of(value) for value in held if isinstance(value, Record)} - {None}
         return {"activation": kinds.pop()} if len(kinds) == 1 else {}
 
     def after(name: str) -> Record | None:
@@ -121,18 +114,18 @@ def _feed_forward_settings(claims: Claims, parts: PartNames) -> Settings:
     settings: Settings = {}
     inner, outer = after(expand), after(contract)
     if inner and "activation" not in claims.options.settings:
-        settings["activation"] = activation_of(inner)
+        settings["activation"] = _activation_of(inner)
         if not settings["activation"]:
             raise InputError(
                 f"{claims.path} has the activation {inner.name[:80]!r}; if that computes relu, gelu "
                 f"or gelu_tanh, say which with --set activation=NAME, or else {FUSE}"
             )
-    if outer and activation_of(outer) == "relu":
+    if outer and _activation_of(outer) == "relu":
         settings["feed_forward_relu"] = True
     return settings
 
 
-def activation_of(value: object) -> str | None:
+def _activation_of(value: object) -> str | None:
     """Reads a name, a function or a module."""
     name = value.name.rpartition(".")[2] if isinstance(value, Record) else str(value)
     if fields_of(value).get("approximate") == "tanh":
@@ -143,7 +136,7 @@ def activation_of(value: object) -> str | None:
 def _settings(fields: dict[Any, Any]) -> Settings:
     settings = settings_among(fields)
     given = settings.get("activation", fields.get("activation"))
-    if isinstance(given, Record | str) and (known := activation_of(given)):
+    if isinstance(given, Record | str) and (known := _activation_of(given)):
         settings["activation"] = known
     return settings
 

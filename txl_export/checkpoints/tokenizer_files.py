@@ -24,6 +24,7 @@ Json = dict[str, Any]
 
 _WORD_PIECES = ("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert")
 _BYTE_PAIRS = ("GPT2", "Bart", "CodeGen", "Longformer", "Roberta")
+_MARKS = ("bos_token", "eos_token")
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
 
 # Field numbers of SentencePiece's ModelProto, and of the messages in it.
@@ -89,10 +90,7 @@ def read_tokenizer(path: Path, size: int) -> tuple[HuggingFaceTokenizer, int]:
         kept: list[Json] = [tokens[i] | {"id": i} for i in sorted(tokens) if i < size]
     except (AttributeError, LookupError, TypeError) as error:
         raise InputError(f"{path} is not a tokenizer's definition; restore it") from error
-    marks = [
-        mark if isinstance(mark, str) else None
-        for mark in map(settings.get, ("bos_token", "eos_token"))
-    ]
+    marks = [m if isinstance(m, str) else None for m in map(settings.get, _MARKS)]
     tokenizer = HuggingFaceTokenizer(definition | {"added_tokens": kept}, size, *marks)
     for token in kept:
         # The library numbers new tokens itself, so a gap would shift them.
@@ -230,10 +228,8 @@ def _read_unigrams(path: Path) -> tuple[list[tuple[str, float]], int, bytes]:
             (piece[_TEXT][0].decode(), *struct.unpack("f", struct.pack("I", number(piece, _SCORE))))
             for piece in map(parse_message, model[_PIECES])
         ]
-        trainer, normalizer = (
-            parse_message(model[_TRAINER][0]),
-            parse_message(model[_NORMALIZER][0]),
-        )
+        trainer = parse_message(model[_TRAINER][0])
+        normalizer = parse_message(model[_NORMALIZER][0])
         is_unigram = number(trainer, _MODEL_TYPE, _UNIGRAM) == _UNIGRAM
         found = pieces, number(trainer, _UNKNOWN_ID), b"".join(normalizer[_CHARACTER_MAP])
     except (AttributeError, DecodeError, LookupError, TypeError, ValueError, struct.error) as error:

@@ -77,12 +77,10 @@ def hugging_face_vocabulary(claims: Claims) -> Path | None:
 def training_tokenizer(claims: Claims, size: int) -> Tokenizer | None:
     """For a training script's weights. A tokenizer.json near them may be another model's."""
     folders, options = near(claims.contents.folder), claims.options
-    own, guess = (
-        find_vocabulary(_CORPUS_FILES, *folders),
-        find_vocabulary(["tokenizer.json"], *folders),
-    )
+    own = find_vocabulary(_CORPUS_FILES, *folders)
+    guess = find_vocabulary(["tokenizer.json"], *folders)
     try:
-        return choose_tokenizer(claims.options, size, own or guess)
+        return choose_tokenizer(options, size, own or guess)
     except TxlError as error:
         if own or options.vocab or options.corpus:
             raise
@@ -199,7 +197,10 @@ def _read_vocabulary(path: Path) -> Symbols | Tokenizer:
     if path.suffix == ".json" or (kind == "json" and path.suffix != ".txt"):
         return _from_json(path)
     if kind in ("json", "other"):
-        return _from_word_list(path)
+        # As upstream reads it: each line's first word, once. A count may follow the word.
+        lines = filter(str.strip, tokenizer_files.read_lines(path))
+        words = dict.fromkeys(line.split(maxsplit=1)[0] for line in lines)
+        return Symbols(list(words), "<UNK>" if "<UNK>" in words else None)
     saved = TorchFile(path).root
     # REMI saves a pair of dicts, to ids and back, and the Jazz Transformer an object with both.
     pair = [fields_of(saved).get(name) for name in ("event2idx", "idx2event")]
@@ -226,7 +227,9 @@ def _from_pickle(path: Path, saved: object) -> Symbols | Tokenizer:
     outer = fields_of(saved)
     vocab = fields_of(outer["vocab"]) if "vocab" in outer else outer
     if "tokenizer" in vocab:
-        return _pickled_byte_pairs(path, fields_of(vocab["tokenizer"]))
+        gpt2 = fields_of(vocab["tokenizer"])
+        pieces, merges = (_in_order(path, fields_of(gpt2.get(k))) for k in ("encoder", "bpe_ranks"))
+        return BytePairTokenizer(pieces, merges, len(fields_of(gpt2.get("added_tokens_encoder"))))
     listed, ids = vocab.get("idx2sym"), fields_of(vocab.get("sym2idx"))
     # transformers 4.34 and 4.35 empty the list when they save a tokenizer again.
     if isinstance(listed, list) and len(listed) >= max(1, len(ids)):
@@ -254,12 +257,6 @@ def _from_pickle(path: Path, saved: object) -> Symbols | Tokenizer:
     )
 
 
-def _pickled_byte_pairs(path: Path, gpt2: dict[Any, Any]) -> Tokenizer:
-    symbols = _in_order(path, fields_of(gpt2.get("encoder")))
-    merges = _in_order(path, fields_of(gpt2.get("bpe_ranks")))
-    return BytePairTokenizer(symbols, merges, len(fields_of(gpt2.get("added_tokens_encoder"))))
-
-
 def _from_json(path: Path) -> Symbols | Tokenizer:
     data = read_json(path)
     if isinstance(data.get("kind"), str):
@@ -267,14 +264,6 @@ def _from_json(path: Path) -> Symbols | Tokenizer:
     if (merges := path.with_name("merges.txt")).exists():
         return BytePairTokenizer(_in_order(path, data), tokenizer_files.read_merges(merges))
     return Symbols(_symbols_of(path, data))
-
-
-def _from_word_list(path: Path) -> Symbols:
-    # As upstream reads it: each line's first word, once. A count may follow the word.
-    words = dict.fromkeys(
-        parts[0] for line in tokenizer_files.read_lines(path) if (parts := line.split(maxsplit=1))
-    )
-    return Symbols(list(words), "<UNK>" if "<UNK>" in words else None)
 
 
 def _symbols_of(path: Path, mapping: dict[Any, Any]) -> list[str]:

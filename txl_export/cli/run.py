@@ -82,12 +82,13 @@ def run(
 
         summary = run_files(predictor, inputs or "-", output, progress=progress, **reading)
     of_all = f"of {summary.rows:,} rows"
-    notes = {
-        f"Wrote {summary.rows:,} rows to {output}.": output,
-        f"Note: {summary.failed:,} {of_all} failed. The first: {summary.first_error}": summary.failed,
-        f"Note: {summary.truncated:,} {of_all} were cut to {predictor.max_length} tokens.": summary.truncated,
-        f"Note: The vocabulary lacks {summary.unknown:,} of the words.": summary.unknown,
-        "Note: The weights are random, so these results mean nothing.": opened.manifest.source.random_weights,
-    }
-    for text in filter(notes.get, notes):
-        note(text)
+    if output:
+        note(f"Wrote {summary.rows:,} rows to {output}.")
+    if summary.failed:
+        note(f"Note: {summary.failed:,} {of_all} failed. The first: {summary.first_error}")
+    if summary.truncated:
+        note(f"Note: {summary.truncated:,} {of_all} were cut to {predictor.max_length} tokens.")
+    if summary.unknown:
+        note(f"Note: The vocabulary lacks {summary.unknown:,} of the words.")
+    if opened.manifest.source.random_weights:
+        note("Note: The weights are random, so these results mean nothing.")

@@ -116,13 +116,9 @@ class DocumentEncoder:
         if not isinstance(choices, list | tuple) or not 2 <= len(choices) <= limits.MAX_BATCH:
             raise InputError(f"'choices' is {choices!r:.40}; give a list of two texts or more")
         pairs = [self._from_texts(name, [text, _checked("choice", choice)]) for choice in choices]
-        excerpts, unknown = (
-            [pair.excerpts[0] for pair in pairs],
-            sum(pair.unknown for pair in pairs),
-        )
-        return PreparedDocument(
-            name, excerpts, any(p.truncated for p in pairs), unknown, choices=choices
-        )
+        excerpts = [pair.excerpts[0] for pair in pairs]
+        truncated, unknown = any(p.truncated for p in pairs), sum(p.unknown for p in pairs)
+        return PreparedDocument(name, excerpts, truncated, unknown, choices=choices)
 
     def _from_question(
         self, name: str, question: str | bytes, passage: str | bytes | None = None
@@ -150,10 +146,8 @@ class DocumentEncoder:
         inputs, types = check_inputs(contract, values, ("length",)), record.get("token_type_ids")
         if types is not None:
             types = check_token_types(contract, types, inputs.shape[:1])
-        masked = record.get("attention_mask") is not None
-        real = (
-            self._unpadded(record["attention_mask"], len(inputs)) if masked else range(len(inputs))
-        )
+        mask = record.get("attention_mask")
+        real = range(len(inputs)) if mask is None else self._unpadded(mask, len(inputs))
         if task.pad_id is not None and task.pooling == "last" and not contract.config.token_types:
             pads = np.flatnonzero(inputs[real.start + 1 :] == task.pad_id)
             real = real[: pads[0] + 1] if len(pads) else real  # its classifier stops at the first
@@ -172,12 +166,9 @@ class DocumentEncoder:
             is_text &= types == int(task.padding_side == "right")
         task.scale(inputs)
         text = np.flatnonzero(is_text)
-        excerpt = Excerpt(
-            inputs, types, range(text[0], text[-1] + 1) if len(text) else range(0), kept[0]
-        )
-        return PreparedDocument(
-            name, [excerpt], len(kept) < len(real), padded_length=masked * len(values)
-        )
+        span = range(text[0], text[-1] + 1) if len(text) else range(0)
+        excerpt, padded = Excerpt(inputs, types, span, kept[0]), 0 if mask is None else len(values)
+        return PreparedDocument(name, [excerpt], len(kept) < len(real), padded_length=padded)
 
     def _unpadded(self, values: Any, length: int) -> range:
         """Positions are relative, so padding can be dropped, unless the head reads it."""
@@ -191,10 +182,8 @@ class DocumentEncoder:
                 "the attention_mask has a gap; put padding only at the start or the end"
             )
         reads_padding = {"first": not mask[0], "last": not mask[-1], "mean": not mask.all()}
-        is_summary = (
-            task.kind not in ("embed", "other") and self._bundle.contract.config.token_types
-        )
-        if is_summary and reads_padding.get(task.pooling):
+        is_xlnet = self._bundle.contract.config.token_types
+        if is_xlnet and task.kind not in ("embed", "other") and reads_padding.get(task.pooling):
             raise InputError(
                 f"XLNet's {task.pooling!r} summary of these ids would come from their padding, which "
                 "a bundle never reads; give the ids without padding"

@@ -125,14 +125,10 @@ def compare_on_table(
     `label` names the column of true labels, each a class's name or number; the default is "label",
     "labels" or "answer". Each line of a plain text file is a row.
     """
-    ours, theirs, summary = (
-        Predictor(model, max_length),
-        Predictor(reference, max_length),
-        RunSummary(),
-    )
+    ours, theirs = Predictor(model, max_length), Predictor(reference, max_length)
     if model.bundle.manifest.source.fingerprint != reference.bundle.manifest.source.fingerprint:
         raise InputError("these bundles hold different weights; export both from one checkpoint")
-    path = os.fspath(table)
+    path, summary = os.fspath(table), RunSummary()
     lines = TextFile(path).suffix not in DELIMITED
     rows, again = tee(read_table(ours, path, field, lines))
     wanted = _counted(_predicted(theirs, rows, None, batch), summary, [path], progress)
@@ -295,18 +291,19 @@ def _write_array(file: IO[bytes], results: Iterable[Result]) -> None:
         file.writelines(np.full(shape, np.nan, "<f4").tobytes() for _ in range(rows))
 
     for count, result in enumerate(results, start=1):
-        if not shape and not result.error:
+        if result.error:
+            continue
+        if not shape:
             shape = result.outputs.shape
             write_header()
-        if not result.error and result.outputs.shape != shape:
+        if result.outputs.shape != shape:
             raise InputError(
                 f"{result.name} has {len(result.outputs):,} outputs and those before it have "
                 f"{shape[0]:,}, so they make no array; choose a --pooling, or write JSON Lines"
             )
-        if not result.error:
-            fill(count - 1 - written)
-            file.write(result.outputs.astype("<f4").tobytes())
-            written = count
+        fill(count - 1 - written)
+        file.write(result.outputs.astype("<f4").tobytes())
+        written = count
     fill(count - written)
     write_header()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,8 @@ class Predictor:
         self.max_length = max_length or self.task.max_length
         # Only with same_length does it make no difference where the segments are cut.
         self._segment_len = model.segment_len if config.same_length else config.segment_len
-        if not config.same_length and (
-            config.bidirectional or self.task.max_length or not config.mem_len
-        ):
+        is_one_segment = config.bidirectional or self.task.max_length or not config.mem_len
+        if is_one_segment and not config.same_length:
             if max_length and max_length > longest:
                 raise InputError(
                     f"this bundle reads at most {longest:,} tokens at once; "
@@ -115,14 +115,8 @@ class Predictor:
         return (result for group in groups for result in self._run(group, modes, batch))
 
     def _run(self, group: list[PreparedDocument], modes: list[str], batch: int) -> Iterator[Result]:
-        skipped = self.encoder.unpooled
-        rows = [
-            [
-                _PooledRow(e.inputs, token_types=e.token_types, modes=modes, skipped=skipped)
-                for e in d.excerpts
-            ]
-            for d in group
-        ]
+        new_row = partial(_PooledRow, modes=modes, skipped=self.encoder.unpooled)
+        rows = [[new_row(e.inputs, token_types=e.token_types) for e in d.excerpts] for d in group]
         by_length = sorted((row for each in rows for row in each), key=lambda row: -row.left)
         list(read_rows(self.model.backend.pool, by_length, self._segment_len, "hidden", batch))
         for document, each in zip(group, rows, strict=True):
@@ -138,9 +132,8 @@ class Predictor:
             outputs, labels = np.concatenate(parts), {}
         if outputs.ndim == 2 and document.padded_length:
             before = document.excerpts[0].offset
-            outputs = np.pad(
-                outputs, [(before, document.padded_length - before - len(outputs)), (0, 0)]
-            )
+            after = document.padded_length - before - len(outputs)
+            outputs = np.pad(outputs, [(before, after), (0, 0)])
         return Result(document.name, outputs, labels, document.truncated, document.unknown)
 
 

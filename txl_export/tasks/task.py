@@ -63,9 +63,8 @@ class Task:
                 f"on {model.backend.name}, this bundle gives only probabilities; choose another "
                 "backend, or export with --output-kind hidden"
             )
-        kind = bundle.manifest.task.get(
-            "kind", "other" if contract.config.output_widths else "embed"
-        )
+        default = "other" if contract.config.output_widths else "embed"
+        kind = bundle.manifest.task.get("kind", default)
         record: dict[str, Any] = {"kind": kind, "pooling": "mean" if kind == "embed" else "none"}
         record |= {k: v for k, v in bundle.manifest.task.items() if k in _FIELDS}
         if HEAD_FILE in bundle.manifest.files:
@@ -75,9 +74,10 @@ class Task:
             task = cls(**record)
             limits.check_choice("kind", kind, get_args(Kind))
             width = len(task.head(np.ones(contract.hidden_width * len(poolings(task.pooling)))))
-            wanted = 2 if kind == "answer" and not task.beams else len(task.labels)
-            if kind in ("classify", "classify_many", "tag", "answer") and wanted not in (width, 0):
+            if kind in ("classify", "classify_many", "tag") and len(task.labels) != width:
                 raise ValueError("its labels don't fit the outputs")
+            if kind == "answer" and not task.beams and width != 2:
+                raise ValueError("an answer needs two outputs")
             task.scale(np.ones(contract.input_width - contract.config.side_inputs))
         return task
 
@@ -100,9 +100,8 @@ class Task:
             elif step == "layer_norm":
                 x = self.layer_norm(str(i), x, 1e-5)
             else:
-                residual = (
-                    self.linear(f"{i}.residual", x) if f"{i}.residual.weight" in self.weights else 0
-                )
+                has_residual = f"{i}.residual.weight" in self.weights
+                residual = self.linear(f"{i}.residual", x) if has_residual else 0
                 x = _ACTIVATIONS[step](self.linear(str(i), x)) + residual
         return x.astype(np.float32, copy=False)
 

@@ -172,9 +172,8 @@ def export_bundle(
             raise _unrecorded(checkpoint.guessed)
 
         notes += _notes(checkpoint, contract, with_tokenizer, target)
-        origin = (
-            "given" if "mem_len" in lengths else "evaluation" if defaults else checkpoint.lengths
-        )
+        origin: str = "evaluation" if defaults else checkpoint.lengths
+        origin = "given" if "mem_len" in lengths else origin
         facts = checkpoint.family, checkpoint.source, checkpoint.fingerprint(), origin
         source = Source(*facts, checkpoint.random_weights, checkpoint.options)
         _write(checkpoint, contract, source, target, draft, progress)
@@ -212,23 +211,22 @@ def _ends(
 def _notes(
     checkpoint: Checkpoint, contract: Contract, with_tokenizer: bool, target: str
 ) -> list[str]:
-    has_graph, task = target != "cpu", checkpoint.task
-    on_host = bool(checkpoint.host_weights or task.get("steps"))
-    notes = {
-        "With no language-model head, the bundle gives hidden states.": not (
-            checkpoint.has_head or contract.config.output_widths or on_host
-        ),
-        "model.onnx ends at the hidden states. The head runs after it, in run, serve and Predictor.": (
-            on_host and has_graph
-        ),
-        "The weights are random: timings are real, and predictions mean nothing.": checkpoint.random_weights,
-        "No vocabulary was found, so the bundle takes ids only; --vocab adds one.": (
-            with_tokenizer and checkpoint.tokenizer is None and contract.input == "tokens"
-        ),
-        "model.onnx itself was not run: bf16 products need a GPU. The same graph was checked with "
-        "bf16 values and fp32 arithmetic.": contract.precision == "bf16" and has_graph,
-    }
-    return [note for note, applies in notes.items() if applies]
+    notes, has_graph = [], target != "cpu"
+    on_host = checkpoint.host_weights or checkpoint.task.get("steps")
+    if not (checkpoint.has_head or contract.config.output_widths or on_host):
+        notes.append("With no language-model head, the bundle gives hidden states.")
+    if on_host and has_graph:
+        notes.append("model.onnx ends at the hidden states; run, serve and Predictor add the head.")
+    if checkpoint.random_weights:
+        notes.append("The weights are random: timings are real, and predictions mean nothing.")
+    if with_tokenizer and checkpoint.tokenizer is None and contract.input == "tokens":
+        notes.append("No vocabulary was found, so the bundle takes ids only; --vocab adds one.")
+    if contract.precision == "bf16" and has_graph:
+        notes.append(
+            "model.onnx itself was not run: bf16 products need a GPU. The same graph was checked "
+            "with bf16 values and fp32 arithmetic."
+        )
+    return notes
 
 
 def _write(

@@ -26,6 +26,7 @@ FORMAT, VERSION = "txl-export-checkpoint", 3
 CONFIG, WEIGHTS, VOCABULARY = "config.json", "model.safetensors", "vocab.json"
 
 _HOST = "host."
+_FACTS = {"random_weights": False, "has_head": True, "task": {}, "guessed": []}  # with defaults
 
 
 def recognises(contents: Contents) -> bool:
@@ -40,11 +41,10 @@ def load(claims: Claims) -> Checkpoint:
     if record.get("format") != FORMAT:
         raise InputError(f"{path} is missing, or isn't a txl-export checkpoint's; restore it")
     check_format(record, FORMAT, VERSION, str(path))
-    defaults = {"random_weights": False, "has_head": True, "task": {}, "guessed": []}
-    facts = {key: record.get(key, default) for key, default in defaults.items()}
-    is_typed = all(type(facts[key]) is type(default) for key, default in defaults.items())
+    facts = {key: record.get(key, default) for key, default in _FACTS.items()}
+    is_typed = all(type(facts[key]) is type(default) for key, default in _FACTS.items())
     if not is_typed or record.get("lengths") not in get_args(LengthsOrigin):
-        raise InputError(f"{path} has a bad lengths, {', '.join(defaults)}; restore it")
+        raise InputError(f"{path} has a bad lengths, {', '.join(_FACTS)}; restore it")
     try:
         saved = ModelConfig.from_dict(record.get("model", {}))
     except InputError as error:
@@ -55,23 +55,16 @@ def load(claims: Claims) -> Checkpoint:
         k: claims.claim(k, shape=claims.shape_of(k)) for k in claims.tensors if k.startswith(_HOST)
     }
     facts["host_weights"] = {name.removeprefix(_HOST): read() for name, read in host.items()}
-    facts["guessed"] = tuple(
-        str(name) for name in facts["guessed"] if str(name) not in options.settings
-    )
-    weights, vocabulary = (
-        claims.read_all(plan, config),
-        find_vocabulary([VOCABULARY], contents.folder),
-    )
+    facts["guessed"] = tuple(k for k in map(str, facts["guessed"]) if k not in options.settings)
+    weights = claims.read_all(plan, config)
+    vocabulary = find_vocabulary([VOCABULARY], contents.folder)
     facts["tokenizer"] = choose_tokenizer(options, config.vocab_size, vocabulary)
     return claims.checkpoint((config, weights), options.lengths(record["lengths"]), **facts)
 
 
 def save(checkpoint: Checkpoint, folder: Path, *, force: bool, half: bool) -> None:
     checkpoint.check()
-    facts = {
-        k: getattr(checkpoint, k)
-        for k in ("lengths", "random_weights", "has_head", "task", "guessed")
-    }
+    facts = {key: getattr(checkpoint, key) for key in ("lengths", *_FACTS)}
     record = {"format": FORMAT, "version": VERSION, **facts, "model": checkpoint.config.to_dict()}
     with atomic.new_folder(folder, force=force, is_ours=_is_ours) as draft:
         write_json(draft / CONFIG, record)

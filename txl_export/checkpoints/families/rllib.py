@@ -167,10 +167,8 @@ def _observations(space: Plain) -> tuple[Plain, list[bool]]:
     match space["space"]:
         case "box" | "multi-binary":
             given = python_value(space["shape"] if "shape" in space else space["n"])
-            shape = [
-                int(python_value(n))
-                for n in (given if isinstance(given, list | tuple) else [given])
-            ]
+            sizes = given if isinstance(given, list | tuple) else [given]
+            shape = [int(python_value(size)) for size in sizes]
             width = limits.check_range("a Box's size", math.prod(shape), 1, limits.MAX_WIDTH)
             return {"kind": "numbers", "shape": shape}, [tuple(shape) == _ATARI_RAM] * width
         case "discrete" | "multi-discrete":

@@ -50,24 +50,18 @@ def family_of(contents: Contents) -> str | None:
     if has("r_w_bias") and has("layer_0/rel_attn/") and not has("seg_embed"):
         return "authors-tensorflow"
     if has("transformer.word_emb.") or has("transformer.layers.0.dec_attn."):
-        # Otherwise it is another family's model, in a wrapper that calls it "transformer".
-        return (
-            None if has("transformer.crit.") or has("transformer.word_emb.lut") else "huggingface"
-        )
+        # Another family's model may be in a wrapper that calls it "transformer".
+        is_wrapped = has("transformer.crit.") or has("transformer.word_emb.lut")
+        return None if is_wrapped else "huggingface"
     is_bare = has("word_emb.emb_layers.") and not has("crit.")  # and so has the authors' names
-    if is_bare and (
-        has("layers.0.dec_attn.r_w_bias") or contents.config.get("model_type") == "transfo-xl"
-    ):
+    is_untied = has("layers.0.dec_attn.r_w_bias")
+    if is_bare and (is_untied or contents.config.get("model_type") == "transfo-xl"):
         return "huggingface"
     if has("word_emb.lut.") and has("linear_proj."):
         return "remi-xl"
     vocab, bias = extras.get("vocab"), contents.tensors.get("crit.out_layers.0.bias")
-    if (
-        isinstance(vocab, Record)
-        and vocab.name.endswith(".BaseVocab")
-        and bias
-        and bias.shape == (729,)
-    ):
+    has_base_vocab = isinstance(vocab, Record) and vocab.name.endswith(".BaseVocab")
+    if has_base_vocab and bias and bias.shape == (729,):
         return "commu"
     if has("crit.out_layers_biases.") or ("model_config" in extras and has("word_emb.emb_layers.")):
         return "nvidia"
@@ -176,10 +170,8 @@ def _read(
 ) -> Checkpoint:
     """Without a vocabulary of its `own`, it looks where training scripts keep one."""
     model = read_model(claims, layout, recorded.settings)
-    size = model[0].vocab_size
-    tokenizer = (
-        choose_tokenizer(claims.options, size, own) if own else training_tokenizer(claims, size)
-    )
+    size, options = model[0].vocab_size, claims.options
+    tokenizer = choose_tokenizer(options, size, own) if own else training_tokenizer(claims, size)
     return claims.checkpoint(model, recorded.lengths, tokenizer=tokenizer, guessed=recorded.guessed)
 
 

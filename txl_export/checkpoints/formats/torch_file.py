@@ -100,15 +100,16 @@ class TorchFile:
         if not isinstance(value, Record) or value.name not in _TENSORS:
             return None
         match value.args:
-            case (_Storage() as storage, int(first), tuple(shape), tuple(strides), *_) if len(
-                shape
-            ) == len(strides) <= _MAX_DIMENSIONS and all(map(is_count, (first, *shape, *strides))):
-                span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-                span *= 0 not in shape
+            case (_Storage() as storage, int(first), tuple(shape), tuple(strides), *_):
+                fits = len(shape) == len(strides) <= _MAX_DIMENSIONS
             case (Record(), *_):  # quantised, or in some other storage that no weights have
                 return None
             case _:
-                raise damaged(self.path, "a tensor's description is malformed")
+                fits = False
+        if not fits or not all(map(is_count, (first, *shape, *strides))):
+            raise damaged(self.path, "a tensor's description is malformed")
+        last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        span = 0 if 0 in shape else last + 1
         stored = self._extents.get(storage.key)
         start, size = first * storage.dtype.itemsize, span * storage.dtype.itemsize
         if stored is None or start + size > stored.size:
@@ -141,9 +142,9 @@ class TorchFile:
             case ("module", Record() as module_class, *_source):
                 return module_class
             # The device, CUDA or not, makes no difference to the bytes.
-            case ("storage", Record(name=name), str(key), _device, int(length), *view) if is_count(
-                length
-            ) and not any(view):
+            case ("storage", Record(name=name), str(key), _device, int(length), *view):
+                if not is_count(length) or any(view):
+                    raise ValueError("malformed storage")
                 dtype = _DTYPES.get(name.rpartition(".")[2].removesuffix("Storage"))
                 if dtype is None and self._members is not None:
                     return Record(name)

@@ -4,29 +4,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from txl_export.model import ModelConfig
+from txl_export.model import ModelConfig, weight_table
 
 
-def _parameters(shapes: dict[int, tuple[int, ...]]) -> nn.ParameterDict:
-    return nn.ParameterDict({str(i): nn.Parameter(torch.empty(s)) for i, s in shapes.items()})
-
-
-def _tables(config: ModelConfig) -> dict[int, tuple[int, ...]]:
-    return {i: (len(ids), config.width_of(i)) for i, ids in enumerate(config.tables)}
-
-
-def _projections(config: ModelConfig, present: list[bool]) -> nn.ParameterDict:
-    return _parameters(
-        {i: (config.d_model, config.width_of(i)) for i, p in enumerate(present) if p}
-    )
+def _parameters(config: ModelConfig, scope: str) -> nn.ParameterDict:
+    """Returns the numbered weights that the config calls for under a name."""
+    shapes = {k: shape for k, shape in weight_table(config).items() if k.startswith(scope)}
+    return nn.ParameterDict({k.removeprefix(scope): torch.empty(s) for k, s in shapes.items()})
 
 
 class AdaptiveEmbedding(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.tables = _parameters(_tables(config))
-        self.projections = _projections(config, list(config.embed_projections))
+        self.tables = _parameters(config, "embedding.tables.")
+        self.projections = _parameters(config, "embedding.projections.")
 
     def forward(self, tokens: Tensor) -> Tensor:
         embedded = self.tables["0"].new_zeros(*tokens.shape, self.config.d_model)
@@ -47,9 +39,9 @@ class AdaptiveSoftmax(nn.Module):
         self.config = config
         # In a tuple, so that tied weights aren't registered and saved a second time.
         self._tied = (embedding,)
-        self.tables = _parameters({} if config.tie_weights else _tables(config))
-        self.biases = _parameters({i: (len(ids),) for i, ids in enumerate(config.tables)})
-        self.projections = _projections(config, [p == "own" for p in config.output_projections])
+        self.tables = _parameters(config, "softmax.tables.")
+        self.biases = _parameters(config, "softmax.biases.")
+        self.projections = _parameters(config, "softmax.projections.")
         if config.cutoffs:
             self.cluster_weight = nn.Parameter(torch.empty(len(config.cutoffs), config.d_embed))
             self.cluster_bias = nn.Parameter(torch.empty(len(config.cutoffs)))
@@ -98,8 +90,7 @@ class AdaptiveSoftmax(nn.Module):
         for i, ids in enumerate(self.config.clusters[1:]):
             here = (targets >= ids.start) & (targets < ids.stop)
             if here.any():
-                within = self.cluster(i + 1, hidden[here]).gather(
-                    1, targets[here, None] - ids.start
-                )
+                tail = self.cluster(i + 1, hidden[here])
+                within = tail.gather(1, targets[here, None] - ids.start)
                 log_probs[here] = head[..., shortlist + i][here] + within[:, 0]
         return -log_probs
