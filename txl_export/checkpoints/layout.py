@@ -1,4 +1,4 @@
-"""Reads a model whose tensors a `Layout` names: its embedding or input layers, body and head."""
+"""Reads a model whose tensors a `FamilyLayout` names: its embedding or input layers, body and head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,7 @@ PARTS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class FamilyLayout:
     """A family's tensor names. The defaults are the authors' in PyTorch; a star is a number."""
 
     parts: PartNames = field(default_factory=PARTS.copy)
@@ -50,7 +50,7 @@ class Layout:
 
 
 def read_model(
-    claims: Claims, layout: Layout, settings: Settings
+    claims: Claims, layout: FamilyLayout, settings: Settings
 ) -> tuple[ModelConfig, dict[str, Tensor]]:
     """The tensors fill in what `settings` doesn't say, and must agree with what it does."""
     layout, body = _mapped(claims, layout), BodyReader(claims, layout.parts)
@@ -115,7 +115,7 @@ def _dense_sizes(claims: Claims, settings: Settings) -> Settings:
     return found
 
 
-def _mapped(claims: Claims, layout: Layout) -> Layout:
+def _mapped(claims: Claims, layout: FamilyLayout) -> FamilyLayout:
     """Returns the layout with the ends that the user's map names."""
     parts, changes = claims.name_map.parts, dict[str, Any]()
 
@@ -135,7 +135,7 @@ def _mapped(claims: Claims, layout: Layout) -> Layout:
     return replace(layout, has_head=has_head, **changes)
 
 
-def _scheme(claims: Claims, layout: Layout) -> Settings:
+def _scheme(claims: Claims, layout: FamilyLayout) -> Settings:
     """The other attention types and the sampled softmax show in the tensors' names."""
     body = layout.table.partition("word_emb")[0]
     learned = f"{body}r_emb" in claims
@@ -145,7 +145,7 @@ def _scheme(claims: Claims, layout: Layout) -> Settings:
     return {"attn_type": int(learned), "sample_softmax": int(sampled)}
 
 
-def _vocabulary_sizes(claims: Claims, layout: Layout, d_model: int) -> Settings:
+def _vocabulary_sizes(claims: Claims, layout: FamilyLayout, d_model: int) -> Settings:
     names = layout.table, layout.head_table  # a file may keep either of two that are tied
     count = max(1, *(claims.count(name.partition("*")[0]) * ("*" in name) for name in names))
     tables = [claims.shape_of(*(_nth(name, i) for name in names), rank=2) for i in range(count)]
@@ -184,7 +184,7 @@ def _div_val(widths: Sequence[int]) -> int:
     return next(fitting, divisors[0])
 
 
-def _ties(claims: Claims, layout: Layout, config: ModelConfig) -> Settings:
+def _ties(claims: Claims, layout: FamilyLayout, config: ModelConfig) -> Settings:
     def tied(output: str, embedding: str) -> bool:
         if output not in claims:
             return layout.omits_tied
@@ -200,7 +200,7 @@ def _ties(claims: Claims, layout: Layout, config: ModelConfig) -> Settings:
     return {"tie_weights": all(tied(*pair) for pair in tables), "tie_projs": projections}
 
 
-def _claim_embedding(claims: Claims, layout: Layout, config: ModelConfig) -> Plan:
+def _claim_embedding(claims: Claims, layout: FamilyLayout, config: ModelConfig) -> Plan:
     plan = {}
     for i, ids in enumerate(config.tables):
         width, tied = config.width_of(i), [_nth(layout.head_table, i)] * config.tie_weights
@@ -218,7 +218,7 @@ def _claim_embedding(claims: Claims, layout: Layout, config: ModelConfig) -> Pla
     return plan
 
 
-def _claim_softmax(claims: Claims, layout: Layout, config: ModelConfig) -> Plan:
+def _claim_softmax(claims: Claims, layout: FamilyLayout, config: ModelConfig) -> Plan:
     """Claims all that isn't tied. Zeros stand in for a head, or a bias, that the model lacks."""
     names: dict[str, Any] = vars(layout) | {"tables": layout.head_table, "biases": layout.head_bias}
     names["projections"], plan = layout.head_projection, Plan()

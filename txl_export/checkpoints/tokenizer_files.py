@@ -17,8 +17,8 @@ from txl_export.checkpoints import formats
 from txl_export.checkpoints.formats import json_in, number, parse_message, read_checked_json
 from txl_export.errors import InputError
 from txl_export.text import HuggingFaceTokenizer
-from txl_export.text.byte_pairs import END_OF_TEXT
 from txl_export.text.files import decode
+from txl_export.text.hugging_face import END_OF_TEXT
 
 Json = dict[str, Any]
 

@@ -267,7 +267,7 @@ def _checked(key: str, value: object) -> str | bytes:
             f"it is over the limit of {limits.MAX_DOCUMENT_CHARACTERS:,} characters; split it"
         )
     if not value.strip():
-        raise InputError(f"the {key} is empty, so there is nothing to read")
+        raise InputError(f"the {key} is empty, so there is nothing to read; give some text")
     return value
 
 

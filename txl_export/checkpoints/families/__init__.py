@@ -1,7 +1,7 @@
 """Finds the model among all that a file holds, has its family load it, and accounts for the rest.
 
 To add a family, recognise it in `_family_of`, and list its loader in `_LOADERS`. A loader gets the
-tensors by name, unwrapped and still unread, and usually only has to give `read_model` a `Layout`.
+tensors by name, unwrapped and still unread, and usually only has to give `read_model` a `FamilyLayout`.
 `transformer_xl.remi_xl` is a short example.
 """
 

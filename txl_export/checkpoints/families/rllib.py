@@ -16,7 +16,7 @@ from txl_export.checkpoints.checkpoint import Checkpoint
 from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.formats.pickles import fields_of, python_value
-from txl_export.checkpoints.layout import Layout, read_model
+from txl_export.checkpoints.layout import FamilyLayout, read_model
 from txl_export.checkpoints.name_map import DenseStep
 from txl_export.errors import InputError
 
@@ -90,7 +90,9 @@ def load(claims: Claims) -> Checkpoint:
     parts = {
         k: [f"{_BLOCK}{i + block}.{name}" for i in firsts] for k, (block, name) in _PARTS.items()
     }
-    config, weights = read_model(claims, Layout(parts), _LAYER | sizes | claims.options.settings)
+    config, weights = read_model(
+        claims, FamilyLayout(parts), _LAYER | sizes | claims.options.settings
+    )
     if config.d_input != observed + history:
         raise InputError(f"the spaces in {contents.path} don't fit its network; restore the file")
     return claims.checkpoint((config, weights), "evaluation", has_head=False, task=task)

@@ -11,7 +11,7 @@ from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.contents import Contents
 from txl_export.checkpoints.finetuned import with_task, without_config
 from txl_export.checkpoints.formats.pickles import Record
-from txl_export.checkpoints.layout import PARTS, Layout, read_model
+from txl_export.checkpoints.layout import PARTS, FamilyLayout, read_model
 from txl_export.checkpoints.name_map import DenseStep
 from txl_export.checkpoints.recorded import Recorded, guesses, module_settings, recorded_settings
 from txl_export.checkpoints.settings import Settings, settings_from
@@ -72,7 +72,7 @@ def authors_pytorch(claims: Claims) -> Checkpoint:
     """kimiyoung/transformer-xl, pytorch/: a pickled module, or its state dict. Also any fork."""
     if claims.options.corpus == "commu":
         return commu(claims)
-    return _read(claims, Layout(), recorded_settings(claims, _AUTHORS, PARTS))
+    return _read(claims, FamilyLayout(), recorded_settings(claims, _AUTHORS, PARTS))
 
 
 def nvidia(claims: Claims) -> Checkpoint:
@@ -80,7 +80,11 @@ def nvidia(claims: Claims) -> Checkpoint:
     # The release of February 2020 renamed the head's tensors, and widened the window by one.
     table, bias = "crit.out_layers_weights.*", "crit.out_layers_biases.*"
     is_old = claims.contents.has("crit.out_layers.")
-    layout = Layout() if is_old else Layout(head_table=table, head_bias=bias, omits_tied=True)
+    layout = (
+        FamilyLayout()
+        if is_old
+        else FamilyLayout(head_table=table, head_bias=bias, omits_tied=True)
+    )
     recorded = recorded_settings(claims, _AUTHORS | {"inclusive_window": not is_old}, PARTS)
     has_vocabulary = claims.contents.extras.get("vocab") is not None
     return _read(claims, layout, recorded, claims.path if has_vocabulary else None)
@@ -93,7 +97,7 @@ def commu(claims: Claims) -> Checkpoint:
     if not claims.options.vocab:
         claims.options = replace(claims.options, corpus="commu")
     recorded = recorded_settings(claims, defaults, PARTS)
-    return _read(claims, Layout(), recorded._replace(lengths="evaluation"))
+    return _read(claims, FamilyLayout(), recorded._replace(lengths="evaluation"))
 
 
 def remi_xl(claims: Claims) -> Checkpoint:
@@ -105,7 +109,7 @@ def remi_xl(claims: Claims) -> Checkpoint:
     if recorded.lengths == "training":  # which it also generates with
         recorded = recorded._replace(lengths="evaluation")
     head = "linear_proj"
-    layout = Layout(
+    layout = FamilyLayout(
         table="word_emb.lut.weight", head_table=f"{head}.weight", head_bias=f"{head}.bias"
     )
     events = find_vocabulary(EVENT_FILES, *near(claims.contents.folder))
@@ -156,7 +160,9 @@ def hugging_face(claims: Claims) -> Checkpoint:
     elif "score.weight" in claims and claims.name_map.outputs is None:
         claims.name_map = replace(claims.name_map, outputs=(DenseStep(("score",)),))
         task = {"kind": "classify", "pooling": "last"}
-    layout = Layout(parts, body + Layout.table, body + Layout.projection, has_head=has_head)
+    layout = FamilyLayout(
+        parts, body + FamilyLayout.table, body + FamilyLayout.projection, has_head=has_head
+    )
     model, vocabulary = read_model(claims, layout, settings), hugging_face_vocabulary(claims)
     tokenizer = choose_tokenizer(options, model[0].vocab_size, vocabulary, moses=True)
     found = claims.checkpoint(model, "evaluation", tokenizer=tokenizer, guessed=guessed)
@@ -166,7 +172,7 @@ def hugging_face(claims: Claims) -> Checkpoint:
 
 
 def _read(
-    claims: Claims, layout: Layout, recorded: Recorded, own: Path | None = None
+    claims: Claims, layout: FamilyLayout, recorded: Recorded, own: Path | None = None
 ) -> Checkpoint:
     """Without a vocabulary of its `own`, it looks where training scripts keep one."""
     model = read_model(claims, layout, recorded.settings)
@@ -175,10 +181,10 @@ def _read(
     return claims.checkpoint(model, recorded.lengths, tokenizer=tokenizer, guessed=recorded.guessed)
 
 
-def _tensorflow_layout(claims: Claims, kind: str, norms: dict[str, Any]) -> Layout:
+def _tensorflow_layout(claims: Claims, kind: str, norms: dict[str, Any]) -> FamilyLayout:
     embedding, softmax = f"{kind}_embed/", f"{kind}_softmax/"
     scope = embedding + "cutoff_*/" * claims.contents.has(f"{embedding}cutoff_")
-    return Layout(
+    return FamilyLayout(
         _TENSORFLOW_PARTS | norms,
         table=f"{scope}lookup_table",
         projection=f"{scope}proj_W",

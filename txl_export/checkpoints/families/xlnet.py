@@ -14,7 +14,7 @@ from txl_export.checkpoints.claims import Claims, Plan
 from txl_export.checkpoints.finetuned import with_task, without_config
 from txl_export.checkpoints.formats import StoredTensor
 from txl_export.checkpoints.formats.pickles import fields_of
-from txl_export.checkpoints.layout import Layout, claim_dense, dense_widths, read_model
+from txl_export.checkpoints.layout import FamilyLayout, claim_dense, dense_widths, read_model
 from txl_export.checkpoints.name_map import DenseStep
 from txl_export.checkpoints.recorded import ACTIVATIONS, FUSE
 from txl_export.checkpoints.settings import Settings, settings_from
@@ -74,7 +74,7 @@ def load(claims: Claims) -> Checkpoint:
     types = {"layers.*.attention.type_embedding": f"{body}layer.*.rel_attn.seg_embed"}
     names = claims.name_map
     claims.name_map = replace(names, outputs=tuple(steps), weights=types | names.weights)
-    model = read_model(claims, Layout(parts, table, has_head=False), settings)
+    model = read_model(claims, FamilyLayout(parts, table, has_head=False), settings)
     found = claims.checkpoint(
         model,
         options.lengths("training"),
