@@ -1,11 +1,13 @@
 from .backends import Backend as Backend
 from .backends import Distribution as Distribution
 from .backends import Prediction as Prediction
-from .bench import BenchReport as BenchReport
-from .bench import plot_bench as plot_bench
+from .bench import BenchOptions as BenchOptions
 from .bench import run_benchmark as run_benchmark
 from .bench.graphs import GraphBenchReport as GraphBenchReport
 from .bench.graphs import benchmark_models as benchmark_models
+from .bench.plots import plot_bench as plot_bench
+from .bench.plots import plot_parity as plot_parity
+from .bench.report import BenchReport as BenchReport
 from .bundle import Bundle as Bundle
 from .bundle import Memory as Memory
 from .checkpoints import Checkpoint as Checkpoint
@@ -24,10 +26,9 @@ from .model.reference import TransformerXL as TransformerXL
 from .parity import ParityReport as ParityReport
 from .parity import Table as Table
 from .parity import check_parity as check_parity
-from .parity import plot_parity as plot_parity
-from .serving.http import ServerLimits as ServerLimits
-from .serving.http import serve as serve
+from .serving import serve as serve
 from .serving.repository import package_repository as package_repository
+from .serving.sessions import ServerLimits as ServerLimits
 from .streams import Completion as Completion
 from .streams import Controls as Controls
 from .streams import Model as Model
@@ -53,6 +54,7 @@ from .tensorrt.profiles import BuildProfile as BuildProfile
 from .text import TextFile as TextFile
 from .workflows.build import BuildResult as BuildResult
 from .workflows.build import build_engine as build_engine
+from .workflows.demo import run_demo as run_demo
 from .workflows.doctor import diagnose as diagnose
 from .workflows.export import ExportResult as ExportResult
 from .workflows.export import export_bundle as export_bundle

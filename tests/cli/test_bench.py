@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.bundles import tiny_bundle
-from tests.cli.running import bundle_with_a_wrong_weight, document, refusal, run
+from tests.cli.running import bundle_with_a_wrong_weight, document, refusal, run, word_checkpoint
 from tests.tiny import AGENT, XLNET
-from txl_export.bench import sweep as sweeping
+from txl_export.tasks import timing
 
 QUICK = ("--steps", 2, "--no-cold-start")
 ONE_ROW = (*QUICK, "--no-eager", "--backend", "onnxruntime", "--segment-len", 4)
@@ -100,9 +100,11 @@ def test_a_speed_up_of_a_wrong_model_is_marked_everywhere():
 def test_memory_precisions_apply_to_the_fused_backend_alone(bundle):
     flags = "--memory-precision", "fp32,bf16,int8", "--no-eager", "--segment-len", 4
     rows = document("bench", bundle, *QUICK, *flags)["results"]
-    assert [(row["backend"], row["memory_precision"]) for row in rows] == [
-        ("onnxruntime", None), ("fused", "fp32"), ("fused", "bf16"), ("fused", "int8"),
-    ]  # fmt: skip
+    found = [(row["backend"], row["memory_precision"]) for row in rows]
+    assert found == [
+        ("onnxruntime", None),
+        *(("fused", name) for name in ("fp32", "bf16", "int8")),
+    ]
     assert rows[1]["state_bytes"] > rows[2]["state_bytes"] > rows[3]["state_bytes"]
 
 
@@ -140,7 +142,7 @@ def test_a_baseline_fails_only_what_has_slowed(bundle, encoding):
         Path("before.json").write_text(json.dumps(before), encoding, newline="\r\n")
         return run(*flags, *more, status=status)
 
-    assert "0 slowed by more than the noise" in compared(1e6, status=0).stdout
+    assert "0 got worse by more than the noise" in compared(1e6, status=0).stdout
     assert "Slower than the baseline" in compared(1e-6, status=1).stderr
     assert "No row of before.json" in compared(1e6, "--batch", 2, status=2).stderr
     assert "the same --task" in compared(1e6, "--task", "sample", status=2).stderr
@@ -164,15 +166,21 @@ def test_a_baseline_holds_perplexity_too(bundle, text):
     assert "give the --text" in compared(1, "--text", "other.txt", status=2)
 
 
+def test_eager_is_timed_on_a_bundle_whose_memory_has_its_form():
+    run("export", word_checkpoint(), "-o", "b", "--memory", "hidden")
+    (row,) = document("bench", "b", *ONE_ROW, "--backend", "eager")["results"]
+    assert row["parity"] == "passed"
+
+
 def test_what_fails_loses_no_rows(bundle, monkeypatch):
-    honest = sweeping.time_backends
+    honest = timing.time_backends
 
     def fails_at_two(backends, batch, **options):
         if batch == 2:
             raise RuntimeError("no room")
         return honest(backends, batch=batch, **options)
 
-    monkeypatch.setattr(sweeping, "time_backends", fails_at_two)
+    monkeypatch.setattr(timing, "time_backends", fails_at_two)
     flags = "--backend", "onnxruntime,tensorrt", "--batch", "1,2,3", "--csv", "a.csv", "--json"
     result = run("bench", bundle, *ONE_ROW, *flags, status=1)
     report = json.loads(result.stdout)
@@ -205,7 +213,7 @@ def test_what_fails_loses_no_rows(bundle, monkeypatch):
     ],
 )
 def test_bad_requests_are_refused_before_any_timing(bundle, text, flags, words, monkeypatch):
-    monkeypatch.setattr("txl_export.bench.sweep.time_backends", None)
+    monkeypatch.setattr("txl_export.tasks.timing.time_backends", None)
     assert words in refusal("bench", bundle, *flags.split())
     assert list(Path().iterdir()) == [Path(text)]
 
@@ -216,3 +224,5 @@ def test_unknown_words_and_a_text_cut_short_get_notes(bundle, monkeypatch):
     notes = run("bench", bundle, *ONE_ROW, "--text", "raw.txt").stderr
     assert "1 word is not in the vocabulary" in notes
     assert "Only the first 40 tokens" in notes
+    assert document("bench", bundle, *ONE_ROW, "--text", "raw.txt")["unknown"] == 1
+    assert document("parity", bundle, "raw.txt", "--backend", "fused")["unknown"] == 1

@@ -39,8 +39,8 @@ print(sorted({name.split(".")[0] for name in set(sys.modules) - before} - sys.st
 def test_real_processes_print_only_their_own_words(text):
     lines = [
         ("export", word_checkpoint(), "-o", "b"),
-        ("parity", "b", "--plot", "parity.png"),
-        ("bench", "b", "--steps", 1, "--segment-len", 1, "--threads", 1, "--plot", "bench.png"),
+        ("parity", "b", "--reference", "recorded", "--plot", "parity.png"),
+        ("bench", "b", "--steps", 1, "--segment-len", 1, "--threads", 1, "--backend", "fused"),
         ("score", "b", text, "--raw"),
         ("generate", "b", "--prompt", "The", "--max-tokens", 3),
         ("inspect", "b"),

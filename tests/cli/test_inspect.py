@@ -33,6 +33,12 @@ def test_a_checkpoint_and_its_bundle_agree(bundle):
         assert checkpoint[key] == exported[key]
 
 
+def test_only_the_options_that_are_set_are_shown(bundle):
+    assert "gated" not in run("inspect", bundle).stdout
+    shown = run("inspect", "base", "--set", "activation=gelu").stdout
+    assert "Options\n  activation  gelu\n" in shown
+
+
 def test_placeholder_lengths_are_not_shown():
     write_bundle(Path("model.ckpt-0"), tensorflow_variables(tiny_checkpoint()))
     shown = " ".join(run("inspect", "model.ckpt-0").stdout.split())
@@ -52,7 +58,7 @@ def test_an_engine_by_its_folder_or_either_file():
     Path("e/model.engine").write_bytes(b"plan")
     shapes, specs = [Shapes(1, 4, 8, 8)], [TensorSpec("seen", "int64", ("batch", 1))]
     manifest = EngineManifest(
-        "id", "fp32", "native", 0, False, "tensorrt", "10", 86, shapes, specs, specs, False, "no"
+        "id", "fp32", "native", 0, False, "tensorrt", "10", 86, shapes, False, "no", specs, specs
     )
     Engine.seal(Path("e"), manifest)
     for path in "e", "e/model.engine", "e/engine.json":
@@ -79,8 +85,8 @@ def test_configs_and_manifests_that_an_editor_saved_again(encoding):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": "1"', "config.json has '1' for its version"),
-        ('"version": 1', '"version": 3', "upgrade"),
+        ('"version": ', '"version": "1", "was": ', "config.json has '1' for its version"),
+        ('"version": ', '"version": 9', "upgrade"),
         ('"vocab_size": 50', '"vocab_size": NaN', "config.json: vocab_size is nan"),
         ("{", "// mine\n{", "config.json is not valid JSON"),
     ],

@@ -84,7 +84,7 @@ def test_the_fused_backend_is_checked_when_named_or_alone(bundle, monkeypatch):
     for precision, tolerance in ("fp16", 0.016), ("int8", 0.125):
         report = document("parity", bundle, "--memory-precision", precision)
         assert (report["memory_precision"], report["tolerance"]) == (precision, tolerance)
-    monkeypatch.setattr("txl_export.parity.coverage.installed", lambda module: False)
+    monkeypatch.setattr("txl_export.parity.check.installed", lambda module: False)
     result = run("parity", bundle)
     assert "fused.bin" in result.stdout
     assert "can't run model.onnx" in result.stderr

@@ -85,7 +85,7 @@ def test_a_prepared_corpus_of_characters_needs_no_flag(corpus, spell):
     text = "a cab " * 30
     tokens = [str(spell(letter) or letter) for letter in text]
     tokenizer = corpus_tokenizer(sorted(set(tokens)), corpus, size=50)
-    folder = export_bundle(tiny_checkpoint(0, tokenizer), "b", max_segment_len=8).bundle.folder
+    folder = export_bundle(tiny_checkpoint(0, tokenizer), "b", target="cpu").bundle.folder
     assert document("score", folder, stdin=" ".join(tokens)) == document(
         "score", folder, stdin=text
     )
@@ -257,7 +257,7 @@ def test_losses_are_not_half_written_to_a_pipe(bundle, text):
 @needs_upstream
 def test_the_authors_perplexity_and_prose_from_the_same_model():
     lengths = "--mem-len", 160, "--clamp-len", 100, "--same-length"
-    run("export", expected("authors-pt-wikitext")[0], "-o", "b", *lengths)
+    run("export", expected("authors-pt-wikitext")[0], "-o", "b", "--for", "cpu", *lengths)
     corpus = CORPORA / "wikitext-2-test.txt"
     result = document("score", "b", corpus, "--streams", 10, "--segment-len", 64)
     assert round(result["perplexity"], 3) == 341.602

@@ -90,7 +90,7 @@ def test_a_loaded_checkpoints_settings_reach_the_manifest_and_sweeps(tmp_path):
     bundle = export_bundle(checkpoint, tmp_path / "b", tolerance=2e-4).bundle
     assert check_parity(bundle, reference="eager").passed
     report = run_benchmark(bundle, mem_lens=[4], segment_lens=[1], steps=1, cold_start=False)
-    assert report.rows[0].parity.tolerance == 2e-4
+    assert report.rows[0]["parity_tolerance"] == 2e-4
     assert not any("isn't here" in note for note in report.notes)
     with pytest.raises(InputError, match="loaded already"):
         export_bundle(checkpoint, tmp_path / "other", overrides={"pre_norm": True})

@@ -28,7 +28,7 @@ OCCUPANTS = {
     "another tool's manifest": lambda: add("out/manifest.json", '{"files": {}}'),
     "notes in a bundle": in_a_bundle(lambda: add("out/notes.txt")),
     "an engine in a bundle": in_a_bundle(lambda: add("out/engine/model.engine")),
-    "a file named like litter": in_a_bundle(lambda: add("out/my__pycache__/a.DS_Store")),
+    "a file named like a system's own": in_a_bundle(lambda: add("out/my__pycache__/a.DS_Store")),
     "a link to a folder": in_a_bundle(lambda: Path("out/data").symlink_to(word_checkpoint())),
     "a bundle whose manifest is unreadable": in_a_bundle(lambda: add("out/manifest.json", "{")),
 }
@@ -122,7 +122,7 @@ def test_no_output_replaces_a_file_of_the_checkpoint(bundle, text, checkpoint):
 def test_a_timing_cache_replaces_no_file_of_the_bundle():
     copy_of_bundle("b")
     line = refusal("build", "b", "-o", "engine", "--timing-cache", "b/weights.bin")
-    assert "a file of the bundle" in line
+    assert "would replace b/weights.bin" in line
 
 
 def test_a_repository_is_not_replaced_at_the_cost_of_its_bundle(bundle, monkeypatch):

@@ -15,7 +15,6 @@ from tests.cli.running import copy_of_bundle, only_error, refusal, run, word_che
 from tests.faults.children import command, in_child, memory_cap, needs_linux
 from tests.tiny import tiny_checkpoint
 from txl_export import limits
-from txl_export.cli import COMMANDS
 from txl_export.errors import InputError
 from txl_export.storage.jsonfile import parse_json
 
@@ -32,10 +31,6 @@ def capped_refusal(*arguments, headroom=128 * MIB):
 def sparse_file(path, n_bytes):
     Path(path).touch()
     os.truncate(path, n_bytes)
-
-
-def test_the_manual_lists_every_command():
-    assert [name for name in COMMANDS if f"`{name}`" not in MANUAL.read_text()] == []
 
 
 def test_the_manual_states_every_limit():

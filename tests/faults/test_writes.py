@@ -41,21 +41,19 @@ OLD, NEW, OTHER = 0, 1, 2
 class Export:
     """Each version is a bundle of other weights."""
 
-    def __init__(self):
-        self.bundles = [Bundle(word_bundle(version)) for version in (OLD, NEW, OTHER)]
-
     def put(self, version):
         shutil.rmtree(OUT, ignore_errors=True)
         shutil.copytree(word_bundle(version), OUT)
 
     def arguments(self, version):
-        return "export", word_checkpoint(version), "-o", OUT, "--max-segment-len", 8, "--force"
+        return "export", word_checkpoint(version), "-o", OUT, "--for", "cpu", "--force"
 
     def found(self):
         bundle = Bundle(OUT)
         bundle.verify()
         assert Bundle.is_bundle(OUT)
-        return [known.graph_id for known in self.bundles].index(bundle.graph_id)
+        versions = [word_checkpoint(version).resolve() for version in (OLD, NEW, OTHER)]
+        return versions.index(Path(bundle.manifest.source.location).resolve())
 
 
 class Save:
@@ -99,6 +97,7 @@ class Package:
 
 @pytest.fixture(params=[Export, Save, Package])
 def writer(request):
+    word_checkpoint(NEW), word_checkpoint(OTHER)  # before any child needs them
     writer = request.param()
     writer.put(OLD)
     return writer
@@ -150,7 +149,7 @@ def test_killed_in_the_middle_of_a_write_and_then_run_again(writer, monkeypatch)
 
 
 def test_a_killed_first_export_leaves_no_bundle():
-    word_bundle(NEW)
+    word_checkpoint(NEW)
     outcome = in_child(command(*Export().arguments(NEW)), largest_file(2000, kills=True))
     assert (outcome.status, OUT.exists()) == (-signal.SIGXFSZ, False)
 
@@ -292,7 +291,7 @@ def test_a_full_temporary_folder_is_named(bundle):
 
 
 def building():
-    return "build", built()[0].folder, "-o", OUT, "--sm", 86
+    return "build", built()[0].folder, "-o", OUT, "--sm", 86, "--parts", "whole"
 
 
 @needs_rtx

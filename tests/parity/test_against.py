@@ -11,7 +11,7 @@ import torch
 from tests.cli.running import document, refusal, run, word_bundle, word_checkpoint
 from tests.tiny import AGENT, XLNET, reference_nll, tiny_checkpoint
 from txl_export import CheckError, InputError, check_parity, export_bundle, load
-from txl_export.parity.coverage import cpu_backends
+from txl_export.parity.check import cpu_backends
 
 IDS = np.random.default_rng(0).integers(50, size=(2, 40))
 
@@ -52,7 +52,15 @@ def record(**arrays):
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
 def test_a_miss_writes_nothing_and_prints_flags_that_work(settings, flags):
-    command = "export", word_checkpoint(), "-o", "b", *record(nll=losses(**settings))
+    command = (
+        "export",
+        word_checkpoint(),
+        "-o",
+        "b",
+        "--for",
+        "cpu",
+        *record(nll=losses(**settings)),
+    )
     line = refusal(*command, status=1)
     assert not Path("b").exists()
     pasted = line.partition("export with ")[2].partition(", or with")[0]
@@ -91,7 +99,7 @@ def test_rounding_hides_no_wrong_setting():
 
 
 def test_one_wrong_loss_is_a_miss_unless_the_file_allows_it(monkeypatch):
-    monkeypatch.setattr("txl_export.parity.search._MOST_TRIALS", 20)
+    monkeypatch.setattr("txl_export.parity.agreement._MOST_TRIALS", 20)
     nll = losses()
     nll[1, 30] += 0.001
     line = refusal("export", word_checkpoint(), "-o", "b", *record(nll=nll), status=1)

@@ -11,7 +11,7 @@ from tests.cli.running import refusal, run
 from tests.parity.forks import VOCAB, Critic, LanguageModel
 from tests.tasks.oracles import run_in
 from tests.tiny import AGENT, XLNET, tiny_checkpoint
-from txl_export import CheckError, check_parity, export_bundle, load
+from txl_export import CheckError, InputError, check_parity, export_bundle, load
 
 CPU_BACKENDS = ["onnxruntime", "onnxruntime-whole", "fused"]
 # The module, what export is told of it, and the setting that it must not be without.
@@ -89,7 +89,7 @@ def test_one_command(fork):
 )
 def test_our_own_module(changes):
     module = tiny_checkpoint(**changes).model()
-    assert export_bundle(module, "b").against.passed
+    assert export_bundle(module, "b", target="cpu").against.passed
     with pytest.raises(CheckError, match="pre_norm"):
         export_bundle(module, "wrong", overrides={"pre_norm": not module.config.pre_norm})
 
@@ -103,7 +103,9 @@ def test_our_own_module(changes):
     ids=["wrapped", "half"],
 )
 def test_a_module_is_checked_at_its_own_lengths_however_it_is_held(make):
-    result = export_bundle(make(), "b", mem_len=20, same_length=True, precision="int8")
+    result = export_bundle(
+        make(), "b", mem_len=20, same_length=True, precision="int8", target="cpu"
+    )
     assert (result.against.passed, result.bundle.contract.config.mem_len) == (True, 20)
 
 
@@ -122,7 +124,7 @@ def test_nvidias_way_of_calling_and_losses_out_of_order():
 
     module = Stacked().randomised()
     module.order = Shuffling()
-    assert export_bundle(module, "b").against.passed
+    assert export_bundle(module, "b", target="cpu").against.passed
     assert not module.order._forward_pre_hooks
 
 
@@ -138,7 +140,9 @@ def test_either_order_of_axes():
 def test_a_module_that_cannot_be_called_is_exported_with_a_note():
     module = LanguageModel().randomised()
     module.forward = lambda batch, mems: batch.ids
-    result = export_bundle(module, "b")
+    with pytest.raises(InputError, match="doesn't record pre_norm"):
+        export_bundle(module, "b")
+    result = export_bundle(module, "b", overrides={"pre_norm": False})
     assert result.against is None
     assert "activation=relu" in result.assumed
     assert any("not checked against its own outputs" in note for note in result.notes)

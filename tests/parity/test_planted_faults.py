@@ -21,8 +21,8 @@ def check(backend, reference, **form):
 
 
 def backend_of(checkpoint, precision="fp32"):
-    exported = export_bundle(checkpoint, scratch_folder(), max_segment_len=8, precision=precision)
-    return load(exported.bundle).backend
+    options = {"max_segment_len": 8, "precision": precision, "target": "cpu"}
+    return load(export_bundle(checkpoint, scratch_folder(), **options).bundle).backend
 
 
 def tampered(at_step, tamper, **form):

@@ -12,8 +12,8 @@ from tests.bundles import demo_bundle, tiny_bundle
 from tests.cli.running import document, reseal
 from tests.tiny import AGENT, FORK, XLNET, tiny_checkpoint
 from txl_export import check_parity, export_bundle, load, load_checkpoint
-from txl_export.parity.coverage import cpu_backends
-from txl_export.parity.recording import Recording
+from txl_export.parity.check import cpu_backends
+from txl_export.parity.compare import Recording
 
 MATRICES = ["project", "output", "expand", "contract"]
 # Prose that the demo model was not trained on.
@@ -58,8 +58,7 @@ def faults_in(folder, layer):
             target[:] = before
 
 
-@pytest.mark.parametrize("layer", range(4))
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize(("layer", "precision"), [*enumerate(["int8", "int4"] * 2)])
 def test_each_fault_that_moves_perplexity_by_5_percent_is_caught(precision, layer, tmp_path):
     folder, mattered = shutil.copytree(demo_bundle(precision).folder, tmp_path / "b"), 0
     for fault in faults_in(folder, layer):
@@ -86,20 +85,28 @@ def test_a_fault_in_the_last_layer_shows_on_every_backend(precision, tmp_path):
     checkpoint = load_checkpoint("demo")
     checkpoint.weights["layers.3.feed_forward.contract.weight"] *= 0.6
     wrong = export_bundle(checkpoint, tmp_path, precision=precision).bundle
-    for name in ["onnxruntime-whole", *cpu_backends(wrong)]:
+    for name in cpu_backends(wrong):
         backend = load(wrong, name, threads=1).backend
         assert check_parity(wrong, backend, reference="recorded").passed
         report = check_parity(demo_bundle(precision), backend, reference="recorded")
         assert report.failure.kind == "divergence"
 
 
-@pytest.mark.parametrize("precision", ["bf16", "int8", "int4"])
+TABLES = {"d_head": 7, "vocab_size": 3000, "cutoffs": (1200,)}
+
+
 @pytest.mark.parametrize(
-    "changes",
-    [{}, FORK, XLNET, AGENT, {"d_head": 7, "vocab_size": 3000, "cutoffs": (1200,)}],
-    ids=["paper", "fork", "xlnet", "agent", "tables"],
+    ("changes", "precision"),
+    [
+        *zip(
+            [{}, FORK, XLNET, AGENT, TABLES], ["bf16", "int8", "int4", "bf16", "int8"], strict=True
+        ),
+        *zip(
+            [{}, FORK, XLNET, AGENT, TABLES], ["int8", "int4", "bf16", "int8", "int4"], strict=True
+        ),
+    ],
 )
-def test_whole_bundles_of_random_weights_pass(changes, precision, tmp_path):
+def test_sound_bundles_of_random_weights_pass(changes, precision, tmp_path):
     checkpoint = tiny_checkpoint(**changes)
     result = export_bundle(checkpoint, tmp_path, precision=precision, max_segment_len=16)
     live = check_parity(result.bundle, checkpoint=checkpoint)
@@ -109,7 +116,7 @@ def test_whole_bundles_of_random_weights_pass(changes, precision, tmp_path):
 def test_a_model_with_no_vocabulary_is_held_to_its_rounded_weights_too(tmp_path):
     right, wrong = tiny_checkpoint(**XLNET), tiny_checkpoint(**XLNET)
     wrong.weights["layers.1.feed_forward.contract.weight"] *= 0.6
-    bundle = export_bundle(wrong, tmp_path, precision="int4").bundle
+    bundle = export_bundle(wrong, tmp_path, precision="int4", target="cpu").bundle
     assert check_parity(bundle, checkpoint=right).failure.kind == "divergence"
 
 

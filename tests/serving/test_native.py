@@ -13,14 +13,14 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from tests.bundles import scratch_folder, tiny_bundle
-from tests.engine.engines import copy_of
+from tests.engine.engines import built, copy_of
 from tests.install.prerequisites import missing
 from tests.serving.harness import assert_same_losses
 from tests.tiny import XLNET, tiny_config
-from txl_export import InputError, build_engine, load, package_repository
+from txl_export import InputError, load, package_repository
 from txl_export.bundle import Contract
 from txl_export.bundle.weights import Weights
-from txl_export.serving.configs import Batching, native_config
+from txl_export.serving.repository import Batching, native_config
 from txl_export.tensorrt.graph import whole_graph
 from txl_export.tensorrt.manifest import Engine
 from txl_export.tensorrt.target import builder_installed
@@ -142,7 +142,7 @@ def test_states_pair_up_when_the_server_sorts_their_names(memory, n_layers):
 def engine():
     if not builder_installed():
         missing("no TensorRT builder is installed")
-    return build_engine(tiny_bundle()[0], scratch_folder(), attention="native", sm=86).engine
+    return built()[1].engine
 
 
 def relabelled(engine, **changes):
@@ -151,7 +151,7 @@ def relabelled(engine, **changes):
 
 
 def test_the_config_describes_the_graph_that_the_engine_was_built_from(engine):
-    bundle = tiny_bundle()[0]
+    bundle = built()[0]
     config, version = packaged(bundle, engine=relabelled(engine, library="tensorrt"))
     assert (config.backend, config.max_batch_size) == ("tensorrt", engine.max_batch)
     assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
@@ -163,7 +163,7 @@ def test_the_config_describes_the_graph_that_the_engine_was_built_from(engine):
 
 
 def test_the_python_form_carries_the_engine(engine):
-    config, version = packaged(tiny_bundle()[0], engine=engine.folder, form="python")
+    config, version = packaged(built()[0], engine=engine.folder, form="python")
     assert config.parameters["backend"].string_value == "tensorrt"
     assert Engine(version / "engine").manifest == engine.manifest
 
@@ -181,7 +181,7 @@ def test_the_python_form_carries_the_engine(engine):
 )
 def test_an_engine_that_the_server_could_not_run_is_refused(engine, changes, options, message):
     with pytest.raises(InputError, match=message):
-        packaged(tiny_bundle()[0], engine=relabelled(engine, **changes), **options)
+        packaged(built()[0], engine=relabelled(engine, **changes), **options)
 
 
 def test_a_graph_with_no_memory_needs_no_sequences():

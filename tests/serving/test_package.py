@@ -14,7 +14,7 @@ from tests.bundles import tiny_bundle
 from txl_export import load
 from txl_export.bundle.integrity import describe_file
 from txl_export.cli import cli
-from txl_export.serving.configs import Batching, python_config
+from txl_export.serving.repository import Batching, python_config
 
 # Dies with no chance to clean up, just before the given audit event's nth occurrence.
 KILLED = """

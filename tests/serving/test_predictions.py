@@ -23,6 +23,8 @@ KINDS = {
     "embed": ({"output_widths": (), "output_activations": ()}, {"pooling": "mean"}),
     "classify": ({}, {"pooling": "last", "labels": LABELS}),
     "regress": ({"output_widths": (32, 1)}, {"pooling": "last"}),
+    "tag": ({}, {"pooling": "none", "labels": LABELS}),
+    "answer": ({"output_widths": (32, 2)}, {"pooling": "none"}),
 }
 TEXTS = ["w1 w2", "w3", "w4 zebra w5 w6"]
 
@@ -32,7 +34,9 @@ def encoder(kind):
     changes, task = KINDS[kind]
     checkpoint = tiny_checkpoint(0, subwords(), **XLNET | changes, segment_len=8, mem_len=0)
     checkpoint = replace(checkpoint, task={"kind": kind, "max_length": 8, **task})
-    return export_bundle(checkpoint, scratch_folder(), max_segment_len=8).bundle, checkpoint
+    return export_bundle(
+        checkpoint, scratch_folder(), max_segment_len=8, target="cpu"
+    ).bundle, checkpoint
 
 
 def reference(kind, *texts):
@@ -42,7 +46,12 @@ def reference(kind, *texts):
         types += [index] * (len(ids) - len(types))
     with torch.no_grad():
         outputs, _ = encoder(kind)[1].model()(torch.tensor([ids]), None, torch.tensor([types]))
-    return outputs[0].mean(0) if kind == "embed" else outputs[0, -1]
+    pooled = {"mean": outputs[0].mean(0), "last": outputs[0, -1], "none": outputs[0]}
+    return pooled[KINDS[kind][1]["pooling"]]
+
+
+def approx(score):
+    return pytest.approx(score.item(), abs=1e-4)
 
 
 def in_process(kind, converse, **limits):
@@ -99,6 +108,29 @@ def test_predict_takes_a_text_a_pair_or_a_batch(raw):
         _, found, headers = post("classify", "/predict", {"inputs": inputs, "raw_scores": raw})
         assert found == wanted
     assert (headers["X-Unknown-Words"], headers["X-Truncated"]) == ("1", "0")
+
+
+def test_predict_tags_each_token():
+    scores = reference("tag", TEXTS[2]).softmax(-1)
+    expected = [
+        {"index": i, "token": token, "label": LABELS[row.argmax()], "score": approx(row.max())}
+        for i, (token, row) in enumerate(zip(["w4", "<unk>", "w5", "w6"], scores, strict=True))
+    ]
+    _, found, headers = post("tag", "/predict", {"inputs": [TEXTS[2:], TEXTS[1:2]]})
+    assert (found[0], len(found[1]["tokens"])) == ({"tokens": expected}, 1)
+    assert headers["X-Unknown-Words"] == "1"
+
+
+def test_predict_answers_a_question_with_a_slice_of_its_passage():
+    question, words = "w7 w8", ["w1", "zebra", "w2", "w3"]
+    passage = "  ".join(words)
+    starts, ends = reference("answer", passage, question).softmax(0)[: len(words)].T
+    score, first, last = max((starts[i] * ends[j], i, j) for j in range(4) for i in range(j + 1))
+    found = post("answer", "/predict", {"inputs": [question, passage]})[1]
+    assert (found["answer"], found["score"]) == ("  ".join(words[first : last + 1]), approx(score))
+    assert passage[found["start"] : found["end"]] == found["answer"]
+    status, reply, _ = post("answer", "/predict", {"inputs": question})
+    assert (status, "question" in reply["error"]) == (422, True)
 
 
 def test_rerank_sorts_texts_by_the_sigmoid_of_one_output():

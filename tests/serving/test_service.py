@@ -10,15 +10,15 @@ from tests.bundles import demo_bundle, tiny_bundle
 from tests.serving.harness import assert_same_losses, random_text, text_bundle
 from txl_export import InputError, Sampler, UnavailableError, load
 from txl_export.backends.pool import Pool
-from txl_export.serving import triton_service
+from txl_export.serving import triton_model
 from txl_export.text import words
 
 
 def request(stream, start=False, respond=None, **fields):
-    return triton_service.Request(stream, respond, start, **fields)
+    return triton_model.Request(stream, respond, start, **fields)
 
 
-class Service(triton_service.StreamService):
+class Service(triton_model.StreamService):
     def __init__(self, model, idle_seconds=60):
         super().__init__(model, 8, idle_seconds, 16)
 

@@ -27,7 +27,8 @@ def text_model(kind="words", backend=None, **config):
     checkpoint = tiny_checkpoint(
         0, tokenizer, vocab_size=tokenizer.vocab_size, **clusters, **config
     )
-    bundle = export_bundle(checkpoint, scratch_folder(), max_segment_len=8).bundle
+    target = "onnx" if backend == "onnxruntime" else "cpu"
+    bundle = export_bundle(checkpoint, scratch_folder(), max_segment_len=8, target=target).bundle
     return load(bundle, backend, threads=1)
 
 

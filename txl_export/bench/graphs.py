@@ -1,10 +1,7 @@
 """Times two ONNX models side by side, such as one before and after `fuse`."""
 
-from __future__ import annotations
-
-import functools
-import os
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +12,9 @@ from txl_export.fuse.graphs import Inputs, load_model, open_graph, read_sample
 from txl_export.machine import describe_machine, peak_memory_bytes
 from txl_export.machine.child import ChildDied, run_in_child
 from txl_export.machine.cores import default_threads
+from txl_export.parity.check import Location
 from txl_export.progress import StageProgress, no_stages
 from txl_export.tasks.timing import Timing, time_steps
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -39,18 +35,14 @@ class GraphBenchReport:
 
     @property
     def speedup(self) -> float:
+        """Gives the first model's median time over the second's."""
         return self.costs[0].timing.p50_ms / self.costs[1].timing.p50_ms
 
     def to_dict(self) -> dict[str, Any]:
-        results = [
-            {k: v for k, v in vars(c).items() if k != "timing"} | asdict(c.timing)
-            for c in self.costs
-        ]
-        return self.comparison.to_dict() | {
-            "speedup": self.speedup,
-            "results": results,
-            "machine": self.machine,
-        }
+        """Returns what `bench --json` prints for two ONNX models."""
+        results = [cost.pop("timing") | cost for cost in map(asdict, self.costs)]
+        rest = {"speedup": self.speedup, "results": results, "machine": self.machine}
+        return self.comparison.to_dict() | rest
 
 
 def benchmark_models(
@@ -73,15 +65,13 @@ def benchmark_models(
     try:
         memories = [run_in_child(measure_memory, path, sample, threads) for path in paths]
     except ChildDied as died:
-        raise UnavailableError(
-            f"the process that measures memory {died}; give a shorter sample"
-        ) from None
+        raise UnavailableError(f"a model's own process {died}; give a shorter sample") from None
 
     def run(session: Any) -> None:
         session.run(None, sample)
 
-    loops = [functools.partial(run, open_graph(path, threads)) for path in paths]
-    timings = time_steps(loops, steps, functools.partial(progress, "Timing"))
+    loops = [partial(run, open_graph(path, threads)) for path in paths]
+    timings = time_steps(loops, steps, partial(progress, "Timing"))
     costs = [GraphCost(str(p), t, *m) for p, t, m in zip(paths, timings, memories, strict=True)]
     return GraphBenchReport(costs, comparison, describe_machine() | {"threads": threads})
 

@@ -14,26 +14,13 @@ from txl_export.cli.output import note
 from txl_export.errors import InputError, TxlError, UnavailableError
 from txl_export.version import VERSION
 
-COMMANDS = (
-    "demo",
-    "export",
-    "fuse",
-    "parity",
-    "bench",
-    "score",
-    "suggest",
-    "generate",
-    "run",
-    "serve",
-    "build",
-    "plugin",
-    "package",
-    "inspect",
-    "doctor",
-)
+_NAMES = "demo export fuse parity bench score suggest generate run serve build plugin"
+COMMANDS = (*_NAMES.split(), "package", "inspect", "doctor")
+_MODULES = {"suggest": "generate", "package": "serve"}  # the others have a module of their name
 _EXPORT_LIBRARIES = ("torch", "onnx", "onnx_ir", "safetensors")
 # ONNX Runtime and PyTorch have no exception class for it.
 _OUT_OF_MEMORY = re.compile(r"std::bad_alloc|Failed to allocate memory|can't allocate memory")
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
@@ -42,9 +29,8 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        return getattr(importlib.import_module(f"txl_export.cli.{cmd_name}"), cmd_name)
+        module = f"txl_export.cli.{_MODULES.get(cmd_name, cmd_name)}"
+        return getattr(importlib.import_module(module), cmd_name) if cmd_name in COMMANDS else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _one_line_errors(ctx):
@@ -74,13 +60,11 @@ def _one_line_errors(ctx: click.Context) -> Iterator[None]:
 
 
 def _for_the_user(error: Exception, ctx: click.Context) -> TxlError | None:
-    """None for a bug, which keeps its traceback, and for what click itself shows."""
+    """Returns None for a bug, which keeps its traceback, and for what click itself shows."""
     if isinstance(error, click.exceptions.NoArgsIsHelpError):
         return None
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-        return InputError(
-            "this needs more memory than is free; use fewer streams or shorter lengths"
-        )
+        return InputError("this needs more memory than is free; use fewer or shorter streams")
     if isinstance(error, TxlError):
         return error
     if isinstance(error, click.UsageError):
@@ -89,10 +73,8 @@ def _for_the_user(error: Exception, ctx: click.Context) -> TxlError | None:
         stop = "" if message.endswith((".", "?", "?)")) else "."
         return InputError(f"{message}{stop} See: {command} --help")
     if isinstance(error, ModuleNotFoundError) and error.name in _EXPORT_LIBRARIES:
-        return UnavailableError(
-            f"this command needs {error.name}, which a slim install lacks; "
-            "run it where the full package is installed"
-        )
+        problem = f"this command needs {error.name}, which a slim install lacks"
+        return UnavailableError(f"{problem}; run it where the full package is installed")
     if isinstance(error, OSError):
         place = error.filename or "input or output"
         return InputError(f"{place}: {error.strerror or error}; check the path and the disk")
@@ -108,10 +90,7 @@ def _drop_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-@click.group(
-    cls=_Commands,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+@click.group(cls=_Commands, context_settings=_SETTINGS)
 @click.version_option(VERSION, prog_name="txl-export")
 def cli() -> None:
     """Export Transformer-XL to ONNX and TensorRT, check its parity and measure its latency.

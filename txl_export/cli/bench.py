@@ -3,181 +3,93 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from txl_export.cli import options
-from txl_export.cli.measuring import compare_two_models, measuring_options, take_table
-from txl_export.cli.output import json_option, note, print_json, print_table, printable, stages
+import txl_export as txl
+from txl_export.cli import options, output
+from txl_export.cli.fuse import compare_two_models
+from txl_export.cli.options import PATH, CommaList, flag, valued
+from txl_export.cli.parity import sample_options, take_sample
+from txl_export.storage.atomic import new_file
 
-if TYPE_CHECKING:
-    from txl_export.bench import BenchReport
+_BACKENDS, _TASKS = CommaList(click.STRING, "name"), click.Choice(["score", "sample"])
+
+
+def _listed(names: str, item: Any, text: str, default: object = "the bundle's") -> Any:
+    if isinstance(item, tuple):
+        return flag(names, CommaList(item, "name"), f"{text}: any of {', '.join(item)}.", default)
+    return flag(names, CommaList(item), f"{text}.", default)
 
 
 @click.command()
 @options.bundle_argument
 @click.argument("other", required=False, metavar="[OTHER.onnx]")
-@measuring_options
-@click.option(
-    "--backend",
-    "backends",
-    type=options.CommaList(click.STRING, "name"),
-    default=(),
-    help=f"Any of {options.BACKENDS_HELP}.  [default: onnxruntime and fused]",
-)
-@click.option(
-    "--precision",
-    "precisions",
-    type=options.CommaList(click.Choice(options.PRECISIONS), "name"),
-    default=(),
-    help=f"Any of {', '.join(options.PRECISIONS)}, exported for the run.  [default: the bundle's]",
-)
-@click.option(
-    "--memory-precision",
-    "memory_precisions",
-    type=options.CommaList(click.Choice(options.MEMORY_PRECISIONS), "name"),
-    default=(),
-    help=f"Any of {', '.join(options.MEMORY_PRECISIONS)}, for the fused backend's memory.  "
-    "[default: by precision]",
-)
-@click.option(
-    "--mem-len",
-    "mem_lens",
-    type=options.CommaList(options.MEM_LEN, "n"),
-    default=(),
-    help="Memory lengths, exported for the run.  [default: the bundle's]",
-)
-@click.option(
-    "--batch",
-    "batches",
-    type=options.CommaList(options.BATCH, "n"),
-    default=(),
-    help="Streams in each step.  [default: 1]",
-)
-@click.option(
-    "--segment-len",
-    "segment_lens",
-    type=options.CommaList(options.SEGMENT_LEN, "n"),
-    default=(),
-    help="Tokens in each step.  [default: the bundle's, and 1]",
-)
-@click.option(
-    "--task",
-    type=click.Choice(["score", "sample"]),
-    default="score",
-    show_default=True,
-    help="End each step with losses, or with a sampled token.",
-)
-@click.option("--steps", type=int, default=50, show_default=True, help="Timed steps for each row.")
-@click.option(
-    "--eager/--no-eager", default=True, show_default=True, help="Time the PyTorch reference too."
-)
-@click.option(
-    "--cold-start/--no-cold-start",
-    default=True,
-    show_default=True,
-    help="Measure start-up and peak memory in a new process.",
-)
-@click.option(
-    "--threads",
-    type=options.CommaList(options.THREADS, "n"),
-    default=(),
-    help="CPU threads.  [default: one for each core]",
-)
+@flag("--backend backends", _BACKENDS, f"Any of {options.BACKENDS_HELP}.", "onnxruntime and fused")
+@_listed("--precision precisions", options.PRECISIONS, "Precisions, exported for the run")
+@_listed("--memory-precision memory_precisions", options.MEMORY_PRECISIONS, "The fused memory")
+@_listed("--mem-len mem_lens", options.MEM_LEN, "Memory lengths, exported for the run")
+@_listed("--batch batches", options.BATCH, "Streams in each step", 1)
+@_listed("--segment-len segment_lens", options.SEGMENT_LEN, "Tokens a step", "the bundle's, and 1")
+@_listed("--threads", options.THREADS, "CPU threads", "one for each core")
+@valued("--task", "score", "End each step with losses, or with a sampled token.", type=_TASKS)
+@valued("--steps", 50, "Timed steps for each row.")
+@valued("--eager/--no-eager", True, "Time the PyTorch reference too.")
+@valued("--cold-start/--no-cold-start", True, "Measure start-up and peak memory in a new process.")
 @options.engine_option
 @options.source_option
-@click.option(
-    "--text",
-    metavar="FILE",
-    help="Add each row's perplexity on all of this text. For a classifier, give a table, "
-    "to add its agreement with fp32 and its accuracy.",
-)
-@click.option("--ids", type=options.PATH, help="As --text, from the ids in this .npy file.")
-@options.raw_option
-@click.option(
-    "--baseline",
-    type=options.PATH,
-    help="An earlier run's --json output. Exit 1 if a row's p50 has slowed by more than the noise: "
-    "10%, plus half of each run's spread; or if its perplexity has risen by over 0.1%.",
-)
-@click.option(
-    "--budget",
-    "budget_ms",
-    type=float,
-    metavar="MS",
-    help="Mark the best row whose p99 fits: the lowest perplexity (with no text, the longest memory "
-    "and finest precision), then the most tokens a second. Exit 1 if none fits.",
-)
-@click.option("--csv", type=options.PATH, help="Also write the results to this CSV file.")
-@click.option("--markdown", type=options.PATH, help="Also write the tables to this Markdown file.")
-@click.option("--plot", type=options.PATH, help="Draw the latencies to this .png, .svg or .pdf.")
-@json_option
-def bench(
-    bundle: Path,
-    other: str | None,
-    inputs: Path | None,
-    text: str | None,
-    ids: Path | None,
-    raw: bool | None,
-    csv: Path | None,
-    markdown: Path | None,
-    plot: Path | None,
-    as_json: bool,
-    **settings: Any,
-) -> None:
+@flag("--text", "FILE", "Add each row's perplexity on all of this text, or see below for a table.")
+@sample_options
+@flag("--baseline", PATH, "An earlier run's --json output. Exit 1 if a row has got worse.")
+@flag("--budget budget_ms", float, "Mark the best row whose p99 fits, or exit 1.", metavar="MS")
+@flag("--csv", PATH, "Also write the results to this CSV file.")
+@flag("--markdown", PATH, "Also write the tables to this Markdown file.")
+@flag("--plot", PATH, "Draw the latencies to this .png, .svg or .pdf.")
+@output.json_option
+def bench(bundle: Path, other: str | None, as_json: bool, **flags: Any) -> None:
     """Measure latency beside eager PyTorch, with the memory full.
 
-    Lists such as --batch 1,8,32 sweep every combination. Given two .onnx files and --inputs, it
+    Lists such as --batch 1,8,32 sweep every combination. For a classifier, --text is a table, which
+    adds each row's agreement with fp32 and its accuracy. Given two .onnx files and --inputs, it
     measures those instead.
-    """
-    from txl_export.bench import plot_bench, run_benchmark
-    from txl_export.bundle import Bundle
-    from txl_export.cli.context import read_tokens
-    from txl_export.cli.destinations import check_destinations
-    from txl_export.storage.atomic import new_file
-    from txl_export.storage.figures import check_picture
 
-    if other or inputs:
-        given = {"steps": settings["steps"], "threads": max(settings["threads"], default=None)}
-        compare_two_models(bundle, other, inputs, as_json, ("--steps", "--threads"), **given)
-        return
-    opened = Bundle(bundle)
-    if plot:
-        check_picture(plot)
-    outputs = {"--csv": csv, "--markdown": markdown, "--plot": plot}
-    check_destinations(outputs, opened, [text, ids, settings["baseline"]])
-    table = take_table(opened, text, settings)
-    tokens = None if table else read_tokens(opened, text, ids, raw)
-    with stages() as progress:
-        report = run_benchmark(opened, text=tokens, table=table, progress=progress, **settings)
+    A row is worse than its baseline if its p50 has slowed by more than 10% plus half of each run's
+    spread, or if its perplexity or accuracy is over 0.1% worse. The best row has the best perplexity
+    or accuracy (with no text, the longest memory and finest precision), then the most tokens a second.
+    """
+    if flags.pop("inputs") or other:
+        given = {"steps": flags["steps"], "threads": max(flags["threads"] or [None])}
+        return compare_two_models(bundle, other, "--steps --threads", **given)
+    paths = {f"--{name}": flags.pop(name) for name in ("csv", "markdown", "plot")}
+    text, table = take_sample(opened := txl.Bundle(bundle), flags, paths, flags["baseline"])
+    with output.stages() as progress:
+        report = txl.run_benchmark(opened, text=text, table=table, progress=progress, **flags)
     try:
         if as_json:
-            print_json(report.to_dict())
+            output.print_json(report.to_dict())
         else:
             show_bench(report)
     finally:  # a reader that left early doesn't cost the files
-        for path, render in (csv, report.to_csv), (markdown, report.to_markdown):
-            if path:
-                with new_file(path) as draft:
+        for name, render in ("--csv", report.to_csv), ("--markdown", report.to_markdown):
+            if paths[name]:
+                with new_file(paths[name]) as draft:
                     draft.write_bytes(render().encode(errors="replace"))
-        if plot:
-            plot_bench(report, plot)
-    for remark in report.notes:
-        note(f"Note: {remark}")
+        if paths["--plot"]:
+            txl.plot_bench(report, paths["--plot"])
+    output.print_notes(report.notes, report.unknown)
     for problem in report.problems:
-        note(str(problem))
-    if report.problems:
-        raise SystemExit(report.problems[0].exit_status)
+        output.note(str(problem))
+    raise SystemExit(next((problem.exit_status for problem in report.problems), 0))
 
 
-def show_bench(report: BenchReport) -> None:
+def show_bench(report: txl.BenchReport) -> None:
     """What all rows share is said once, so that the tables fit a terminal."""
-    from txl_export.bench.row import describe
+    from txl_export.bench.report import SETTINGS, describe
 
-    shared = report.shared_settings()
+    shared = {k: report.rows[0][k] for k in SETTINGS if len({row[k] for row in report.rows}) == 1}
     click.echo(", ".join(filter(None, (f"Timed task {report.task}", describe(shared)))))
     for title, table in report.tables(without=shared).items():
-        print_table(title, *table)
-    for line in (*report.conclusions(), report.describe_machine()):
-        click.echo(printable(line))
+        output.print_table(title, *table)
+    for line in report.conclusions():
+        click.echo(output.printable(line))

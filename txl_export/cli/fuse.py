@@ -1,28 +1,22 @@
-"""txl-export fuse"""
+"""txl-export fuse, and the form of `parity` and `bench` that compares two ONNX models."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from txl_export.cli import options
-from txl_export.cli.output import json_option, note, print_fields, print_json, stages
+import txl_export as txl
+from txl_export.cli.options import PATH, flag, refuse
+from txl_export.cli.output import json_option, note, print_fields, print_json, print_table, stages
+
+_TOLERANCE = "The largest difference to allow, relative to an output's largest value."
 
 
 @click.command()
-@click.argument("model", type=options.PATH)
-@click.option(
-    "--inputs",
-    type=options.PATH,
-    required=True,
-    help="An .npz file with a sample array for each of the model's inputs, by name.",
-)
-@click.option("-o", "--output", type=options.PATH, required=True, help="The .onnx file to write.")
-@click.option(
-    "--tolerance",
-    type=float,
-    help="The largest difference to allow, relative to an output's largest value.  "
-    "[default: 1e-4, or 0.01 in fp16]",
-)
+@click.argument("model", type=PATH)
+@flag("--inputs", PATH, "An .npz file with a sample array for each input, by name.", required=True)
+@flag("-o --output", PATH, "The .onnx file to write.", required=True)
+@flag("--tolerance", float, _TOLERANCE, "1e-4, or 0.01 in fp16")
 @json_option
 def fuse(model: Path, inputs: Path, output: Path, tolerance: float | None, as_json: bool) -> None:
     """Replace the relative attention in any ONNX model with the fused operator.
@@ -30,10 +24,8 @@ def fuse(model: Path, inputs: Path, output: Path, tolerance: float | None, as_js
     The result runs in stock ONNX Runtime, in memory that grows only in proportion to the length.
     It is written only if it agrees with the original. With nothing to fuse, the exit status is 1.
     """
-    from txl_export.fuse import fuse_model
-
     with stages() as progress:
-        report = fuse_model(model, inputs, output, tolerance=tolerance, progress=progress)
+        report = txl.fuse_model(model, inputs, output, tolerance=tolerance, progress=progress)
     if as_json:
         print_json(report.to_dict())
     else:
@@ -50,4 +42,36 @@ def fuse(model: Path, inputs: Path, output: Path, tolerance: float | None, as_js
             print_fields("Left alone", {each["node"]: each["reason"] for each in report.skipped})
     if not report.fused:
         note(f"Nothing was written, because {model} has no relative attention that can be fused.")
+        raise SystemExit(1)
+
+
+def compare_two_models(first: Path, second: str | None, allowed: str, **given: Any) -> None:
+    """Of the running command's flags, only those that are `allowed` apply to two ONNX files."""
+    from txl_export.bench.report import megabytes, three_figures
+
+    context = click.get_current_context()
+    inputs = context.params["inputs"]
+    refuse(not (second and inputs), "To compare two ONNX models, give both files, and --inputs.")
+    for option in (each for each in context.command.params if isinstance(each, click.Option)):
+        source, name = context.get_parameter_source(str(option.name)), option.opts[0]
+        if name not in ("--inputs", "--json", *allowed.split()):
+            refuse(
+                source != click.core.ParameterSource.DEFAULT, f"{name} is for a bundle; drop it."
+            )
+    with stages() as progress:
+        report = txl.benchmark_models(first, str(second), inputs, progress=progress, **given)
+    found = report.to_dict()
+    if context.params["as_json"]:
+        print_json(found)
+    else:
+        sizes = "loaded_memory_bytes", "peak_memory_bytes"
+        rows = [
+            [row["model"], three_figures(row["p50_ms"]), *(megabytes(row[key]) for key in sizes)]
+            for row in found["results"]
+        ]
+        print_table("On ONNX Runtime", ["model", "p50, ms", "loaded, MB", "peak, MB"], rows)
+        error = "{error:.1e} of the largest output (limit {tolerance:g})".format(**found)
+        verdict = "The outputs agree" if found["passed"] else "The outputs DIFFER"
+        print_fields(verdict, {"largest error": error, "speed-up": f"{report.speedup:.2f}x"})
+    if not found["passed"]:
         raise SystemExit(1)

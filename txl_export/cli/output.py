@@ -2,8 +2,8 @@
 
 import json
 import math
+import re
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -12,21 +12,17 @@ from typing import Any
 import click
 
 from txl_export.optional import installed
-from txl_export.progress import Progress, StageProgress, no_stages
+from txl_export.progress import StageProgress, no_stages
 
 _LONGEST_ALIGNED_TABLE = 1000  # rows; aligning takes a millisecond for each
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Text with its control characters spelt out, so that a terminal shows them and obeys none."""
-    return "".join(ascii(c)[1:-1] if _controls(c) and c not in keep else c for c in text)
-
-
-def _controls(character: str) -> bool:
-    reorders = "\u202a" <= character <= "\u202e" or "\u2066" <= character <= "\u2069"
-    return reorders or unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")
+    """Spells out control characters, so that a terminal shows them and obeys none."""
+    return _CONTROLS.sub(lambda at: at[0] if at[0] in keep else ascii(at[0])[1:-1], text)
 
 
 def print_json(document: Any) -> None:
@@ -34,7 +30,7 @@ def print_json(document: Any) -> None:
 
 
 def print_json_list(key: str, items: Iterable[Any], rest: Callable[[], Mapping[str, Any]]) -> None:
-    """One object, whose list is printed as it comes. Its other keys follow, since they sum it up."""
+    """Prints one object, whose list goes out as it comes. Its other keys follow, and sum it up."""
     opening = f"{{\n  {json.dumps(key)}: ["
     for item in items:
         click.echo(f"{opening}\n    {json.dumps(_finite(item))}", nl=False)
@@ -46,14 +42,19 @@ def note(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def note_unknown(count: int) -> None:
-    if count:
-        words = "1 word is" if count == 1 else f"{count:,} words are"
+def print_notes(notes: Iterable[str] = (), unknown: int = 0, bundle: Any = None) -> None:
+    """Also says if there were `unknown` words, or if the bundle's weights are random."""
+    if unknown:
+        words = "1 word is" if unknown == 1 else f"{unknown:,} words are"
         note(f"Note: {words} not in the vocabulary, and became its unknown word.")
+    if bundle and bundle.manifest.source.random_weights:
+        note("Note: The weights are random, so the output means nothing.")
+    for text in notes:
+        note(f"Note: {text}")
 
 
 def print_fields(title: str, fields: Mapping[str, Any]) -> None:
-    """Plain lines that never wrap, so that paths and commands can be copied."""
+    """Prints plain lines that never wrap, so that paths and commands can be copied."""
     shown = {name: value for name, value in fields.items() if value is not None}
     click.secho(printable(title), bold=True)
     width = max(map(len, shown), default=0)
@@ -70,65 +71,47 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]
         for line in chain([headers], cells, coming):
             click.echo("\t".join(line).replace("\n", " "))
         return
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from rich import box, console, table
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
-    for header in headers:
-        table.add_column(Text(header), overflow="fold")
+    drawn = table.Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
     for row in cells:
-        table.add_row(*map(Text, row))
-    console = Console(width=1000)  # fitting a narrow terminal would cut numbers in two
-    with console.capture() as captured:
-        console.print(table)
+        drawn.add_row(*row)
+    # Fitting a narrow terminal would cut numbers in two.
+    screen = console.Console(width=10**4, markup=False, emoji=False, highlight=False)
+    with screen.capture() as captured:
+        screen.print(drawn)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 @contextmanager
 def stages(wanted: bool = True) -> Iterator[StageProgress]:
-    """A progress bar whose label changes. Only a terminal gets one."""
+    """Yields a progress bar that a stage with no name hides. Only a terminal gets one."""
     if not wanted or not sys.stderr.isatty() or not installed("rich"):
         yield no_stages
         return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress as Bars
+    from rich import console, markup, progress
 
     # Drawn only when told, so that no thread of its own disturbs a timing.
-    with Bars(
-        console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
-    ) as bars:
-        task, drawn_at, drawn_stage = bars.add_task(""), 0.0, ""
+    quiet: Any = {"transient": True, "auto_refresh": False, "redirect_stdout": False}
+    bars = progress.Progress(console=console.Console(stderr=True), **quiet)
+    task, drawn_at, drawn_stage = bars.add_task(""), 0.0, ""
 
-        def update(stage: str, done: int, total: int) -> None:
-            nonlocal drawn_at, drawn_stage
-            if stage != drawn_stage:
-                bars.reset(task)
-            elif bars.get_time() - drawn_at < 0.1:
-                return
-            drawn_at, drawn_stage = bars.get_time(), stage
-            bars.update(
-                task,
-                description=escape(printable(stage)),
-                completed=done,
-                total=total,
-                refresh=True,
-            )
+    def update(stage: str, done: int, total: int) -> None:
+        nonlocal drawn_at, drawn_stage
+        if stage != drawn_stage:
+            bars.reset(task, description=markup.escape(printable(drawn_stage := stage)))
+            (bars.start if stage else bars.stop)()
+        elif bars.get_time() - drawn_at < 0.1:
+            return
+        drawn_at = bars.get_time()
+        bars.update(task, completed=done, total=total, refresh=bool(stage))
 
+    with bars:
         yield update
 
 
-@contextmanager
-def progress(description: str) -> Iterator[Progress]:
-    with stages() as update:
-        update(description, 0, 1)
-        yield lambda done, total: update(description, done, total)
-
-
 def lengths(config: Mapping[str, Any]) -> str:
-    """What a model's results depend on, besides its weights and the segment length."""
+    """Names what a model's results depend on, besides its weights and the segment length."""
     clamp = config["clamp_len"] if config["clamp_len"] > 0 else "none"
     return f"memory {config['mem_len']}, clamp {clamp}, same_length {'on' if config['same_length'] else 'off'}"
 

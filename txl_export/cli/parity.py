@@ -3,66 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from txl_export.cli import options
-from txl_export.cli.measuring import compare_two_models, measuring_options, take_table
-from txl_export.cli.output import json_option, note, print_fields, print_json, print_table, progress
+import txl_export as txl
+from txl_export.cli import options, output
+from txl_export.cli.fuse import compare_two_models
+from txl_export.cli.options import PATH, flag
 
-if TYPE_CHECKING:
-    from txl_export.parity import ParityReport
-    from txl_export.parity.report import Agreement, Errors
-    from txl_export.tasks import TableComparison
+_UNCHECKED = (
+    "that your own code uses these settings and lengths, since parity's reference shares them; "
+    "--against FILE.npz checks that"
+)
+_REFERENCES = click.Choice(["auto", "eager", "recorded"])
+sample_options = options.combined(
+    flag("--ids", PATH, "Use the ids in this .npy file, in place of a text."),
+    options.raw_option,
+    flag("--column", "NAME[,NAME]", "A table's column of text, as for run."),
+    flag("--label", "NAME", "A table's column of true labels.", "label"),
+    flag("--inputs", PATH, "Compare two .onnx files on the sample inputs in this .npz file."),
+)
 
 
 @click.command()
 @options.bundle_argument
 @click.argument("text", required=False, metavar="[TEXT_FILE]")
-@click.option(
-    "--ids", type=options.PATH, help="Use the ids in this .npy file.  [default: seeded ids]"
-)
-@click.option(
-    "--segment-len",
-    type=options.SEGMENT_LEN,
-    help="Tokens in each step.  [default: the bundle's maximum]",
-)
-@click.option("--turnovers", type=int, help="How often to refill the memory.  [default: 3]")
-@click.option("--seed", type=int, help="For the ids and the ragged row's lengths.  [default: 0]")
-@click.option(
-    "--reference",
-    type=click.Choice(["auto", "eager", "recorded"]),
-    default="auto",
-    show_default=True,
-    help="auto: eager if torch and the checkpoint are here.",
-)
-@click.option(
-    "--tolerance", type=float, help="The relative error to allow.  [default: by precision]"
-)
-@click.option(
-    "--plot", type=options.PATH, help="Draw error against segment to this .png, .svg or .pdf."
-)
-@click.option(
-    "--save-failure", type=options.PATH, help="Save a failing step to this folder, for Polygraphy."
-)
-@measuring_options
+@flag("--segment-len", options.SEGMENT_LEN, "Tokens in each step.", "the bundle's maximum")
+@flag("--turnovers", int, "How often to refill the memory.", 3)
+@flag("--seed", int, "For the random ids and the ragged row's lengths.", 0)
+@options.valued("--reference", "auto", "auto is eager, if it can run here.", type=_REFERENCES)
+@flag("--tolerance", float, "The relative error to allow.", "by precision")
+@flag("--plot", PATH, "Draw error against segment to this .png, .svg or .pdf.")
+@flag("--save-failure", PATH, "Save a failing step to this folder, for Polygraphy.")
+@sample_options
 @options.against_option
-@options.raw_option
 @options.backend_options
-@json_option
-def parity(
-    bundle: Path,
-    text: str | None,
-    ids: Path | None,
-    plot: Path | None,
-    save_failure: Path | None,
-    inputs: Path | None,
-    raw: bool | None,
-    as_json: bool,
-    **checking: Any,
-) -> None:
+@output.json_option
+def parity(bundle: Path, plot: Path | None, as_json: bool, **flags: Any) -> None:
     """Check a bundle against the reference, segment by segment.
 
     With no --backend, it checks every form of the bundle that this machine's CPU can run. One
@@ -78,143 +58,99 @@ def parity(
                      deviation (or over 1, if that is more).
       memory         The worst state's RMS error, over the memory's RMS.
     """
-    from txl_export.bundle import Bundle
-    from txl_export.cli.context import read_tokens
-    from txl_export.cli.destinations import check_destinations
-    from txl_export.parity import check_parity, plot_parity
-    from txl_export.storage.figures import check_picture
-
-    if inputs or str(text).endswith(".onnx"):
-        given = {name: checking[name] for name in ("threads", "tolerance")}
-        compare_two_models(
-            bundle, text, inputs, as_json, ("--threads", "--tolerance"), steps=1, **given
-        )
-        return
-    opened = Bundle(bundle)
-    if plot:
-        check_picture(plot)
-    check_destinations({"--plot": plot}, opened, [text, ids, checking["against"]])
-    table = take_table(opened, text, checking)
-    tokens = None if table else read_tokens(opened, text, ids, raw)
-    with progress("Comparing") as update:
-        report = check_parity(opened, ids=tokens, table=table, progress=update, **checking)
-    document = report.to_dict()
+    if flags.pop("inputs") or str(flags["text"]).endswith(".onnx"):
+        given = options.take(flags, "threads tolerance")
+        return compare_two_models(bundle, flags["text"], "--threads --tolerance", steps=1, **given)
+    opened, folder = txl.Bundle(bundle), flags.pop("save_failure")
+    ids, table = take_sample(opened, flags, {"--plot": plot}, flags["against"])
+    with output.stages() as update:
+        progress = partial(update, "Comparing")
+        report = txl.check_parity(opened, ids=ids, table=table, progress=progress, **flags)
     if as_json:
-        print_json(document)
+        output.print_json(report.to_dict())
     else:
         _show_segments(report)
         show_parity(report)
-    for remark in report.notes:
-        note(f"Note: {remark}")
+    output.print_notes(report.notes, report.unknown)
     if plot:
-        plot_parity(document, plot)
-    if report.failure and save_failure:
+        txl.plot_parity(report, plot)
+    if report.failure and folder:
         from txl_export.parity.polygraphy_case import save_case
 
-        command = save_case(opened, report.failure, save_failure, checking["engine"])
-        note(f"To run the failing step again: {command}")
-    if not report.passed:
-        if as_json:
-            note(f"Parity {report.summary}")
-        raise SystemExit(1)
+        command = save_case(opened, report.failure, folder, flags["engine"])
+        output.note(f"To run the failing step again: {command}")
+    if as_json and not report.passed:
+        output.note(f"Parity {report.summary}")
+    raise SystemExit(int(not report.passed))
 
 
-def show_parity(report: ParityReport) -> None:
-    likely = report.divergence and (
-        f"divergence {report.divergence.nats:.1e} (limit {report.divergence.limit:.2g}) and top-1 "
-        f"{report.divergence.top1:.1%} over {report.divergence.tokens} tokens, with the same rounded weights"
-    )
-    print_fields(
-        f"Parity {report.summary}",
-        {
-            "backend": f"{report.backend}, {report.precision}, {report.device}",
-            "ran": ", ".join(report.files) or None,
-            "reference": report.reference_detail,
-            "tolerance": f"{report.tolerance:g}, on relative errors",
-            "perplexity": _perplexity(report),
-            "likely text": likely,
-            **_table_fields(report.table),
-            "weights": "random" if report.random_weights else None,
-            **own_code_fields(report.against, report.assumed),
-        },
-    )
-    if report.others:
-        forms = {f"{o.backend} ({o.files[0]})": o.summary for o in report.others}
-        print_fields("The bundle's other forms", forms)
+def take_sample(
+    bundle: txl.Bundle, flags: dict[str, Any], outputs: dict[str, Path | None], other_input: Any
+) -> tuple[txl.TextFile | Path | None, txl.Table | None]:
+    """Checks the files of `parity` or `bench`. Returns a text or ids, or a table for a classifier."""
+    from txl_export.bench.plots import check_picture
+
+    text, ids, column, label = options.take(flags, "text ids column label").values()
+    options.refuse(text and ids, "Give a text file or --ids, not both.")
+    if plot := outputs["--plot"]:
+        check_picture(plot)
+    options.check_destinations(outputs, bundle, [text, ids, other_input])
+    if text and bundle.contract.output == "hidden":
+        return None, txl.Table(text, column, label)
+    options.refuse(column or label, "--column and --label are for a table, with a classifier.")
+    return txl.TextFile(text) if text else ids, None
 
 
-def own_code_fields(agreements: Sequence[Agreement], assumed: str | None) -> dict[str, str | None]:
-    from txl_export.parity.agreement import UNCHECKED
-
-    matches = [agreement.summary for agreement in agreements if agreement.passed]
-    return {
-        **dict(zip(("your code", "and"), matches, strict=False)),
-        "assumed": assumed,
-        "not checked": assumed and UNCHECKED,
-    }
-
-
-def _table_fields(table: TableComparison | None) -> dict[str, str]:
-    if table is None:
-        return {}
+def show_parity(report: txl.ParityReport) -> None:
     fields = {
-        "table": f"{table.rows - table.failed:,} of {table.rows:,} rows ran; "
-        f"the least cosine with fp32's outputs is {table.least_cosine:.4f}"
+        "backend": f"{report.backend}, {report.precision}, {report.device}",
+        "ran": ", ".join(report.files) or None,
+        "reference": report.reference_detail,
+        "tolerance": f"{report.tolerance:g}, on relative errors",
     }
-    if table.agreement is not None:
-        fields["agreement"] = f"{table.agreement:.2%} with fp32; {table.changed:,} rows changed"
-    if table.labelled:
-        fields["accuracy"] = f"{table.accuracy:.2%}, and {table.reference_accuracy:.2%} in fp32"
-    return fields
-
-
-def _perplexity(report: ParityReport) -> str | None:
-    if report.perplexity_change is None:
-        return None
-    if report.text_tokens is None:
+    if (change := report.perplexity_change) is not None:
+        total, covered = report.text_tokens, report.text_covered
         scope = f"{report.tokens:,} random ids"
-    elif report.text_covered == report.text_tokens:
-        scope = f"all {report.text_tokens:,} tokens of the text, repeated to make {report.tokens:,}"
-    else:
-        scope = (
-            f"only {report.text_covered:,} of the text's {report.text_tokens:,} tokens; "
-            "bench --text scores them all"
+        if total and covered == total:
+            scope = f"all {total:,} tokens of the text, repeated to make {report.tokens:,}"
+        elif total:
+            scope = f"only {covered:,} of the text's {total:,} tokens; bench --text scores them all"
+        fields["perplexity"] = f"{change:+.4%} against the reference, over {scope}"
+    if likely := report.divergence:
+        fields["likely text"] = (
+            f"divergence {likely.nats:.1e} (limit {likely.limit:.2g}) and top-1 {likely.top1:.1%} "
+            f"over {likely.tokens} tokens, with the same rounded weights"
         )
-    return f"{report.perplexity_change:+.4%} against the reference, over {scope}"
+    if table := report.table:
+        fields["table"] = f"{table.rows - table.failed:,} of {table.rows:,} rows ran"
+        fields["least cosine"] = f"{table.least_cosine:.4f}, between a row's outputs and fp32's"
+        if table.agreement is not None:
+            fields["agreement"] = f"{table.agreement:.2%} with fp32; {table.changed:,} rows changed"
+        if table.labelled:
+            fields["accuracy"] = f"{table.accuracy:.2%}, and {table.reference_accuracy:.2%} in fp32"
+    fields["weights"] = "random" if report.random_weights else None
+    fields |= own_code_fields(report.against, report.assumed)
+    output.print_fields(f"Parity {report.summary}", fields)
+    if forms := {f"{other.backend} ({other.files[0]})": other.summary for other in report.others}:
+        output.print_fields("The bundle's other forms", forms)
 
 
-def _show_segments(report: ParityReport) -> None:
+def own_code_fields(agreements: Sequence[Any], assumed: str | None) -> dict[str, str | None]:
+    matches = [agreement.summary for agreement in agreements if agreement.passed]
+    fields = dict(zip(("your code", "and"), matches, strict=False))
+    return fields | {"assumed": assumed, "not checked": assumed and _UNCHECKED}
+
+
+def _show_segments(report: txl.ParityReport) -> None:
     import numpy as np
 
-    def cells(errors: Errors | None) -> list[str]:
-        if errors is None:  # a recording has no one-step errors
-            return []
-        layer = int(np.argmax(errors.memory))
-        return [f"{errors.output:.1e}", f"{errors.memory[layer]:.1e} @{layer}"]
-
-    headers = [
-        "segment",
-        "lengths",
-        "largest\nerror",
-        "top-1",
-        "drift:\noutput",
-        "drift:\nmemory",
-        "one step:\noutput",
-        "one step:\nmemory",
-    ]
-    rows = [
-        [
-            s.index,
-            "+".join(map(str, s.lengths)),
-            f"{s.drift.max_abs:.1e}",
-            f"{s.drift.top1:.0%}",
-            *cells(s.drift),
-            *cells(s.one_step),
-        ]
-        for s in report.segments
-    ]
-    print_table(
-        "Errors by segment (memory: the worst, @ its layer; --json has every layer)",
-        headers[: len(rows[0])],
-        rows,
-    )
+    headers, rows = ["segment", "lengths", "largest\nerror", "top-1"], []
+    headers += [f"{kind}:\n{of}" for kind in ("drift", "one step") for of in ("output", "memory")]
+    for each in report.segments:
+        row = [each.index, "+".join(map(str, each.lengths)), f"{each.drift.max_abs:.1e}"]
+        rows.append([*row, f"{each.drift.top1:.0%}"])
+        for errors in filter(None, (each.drift, each.one_step)):  # a recording has only drift
+            layer = np.argmax(errors.memory)
+            rows[-1] += [f"{errors.output:.1e}", f"{errors.memory[layer]:.1e} @{layer}"]
+    title = "Errors by segment (memory: the worst, @ its layer; --json has every layer)"
+    output.print_table(title, headers[: len(rows[0])], rows)

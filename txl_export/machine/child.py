@@ -25,7 +25,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve
 
 
 class ChildDied(UnavailableError):
-    """The process ended with no answer. Callers know the remedy, so they raise their own error."""
+    """The process ended with no answer. Its message goes after the name of that process."""
 
 
 def run_in_child(

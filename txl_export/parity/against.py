@@ -1,14 +1,11 @@
 """What the user's own code gave for some inputs, and the .npz file that holds it."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import os
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,29 +18,16 @@ from txl_export.bundle import Contract
 from txl_export.bundle.contract import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
 from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import InputError
+from txl_export.streams.inputs import naming
 from txl_export.streams.segments import Row, read_segment
 
 Arrays = dict[str, NDArray[Any]]
 
-OWN_TOLERANCE = 1e-4
 _REMEDY = "write it with numpy.savez(FILE, ids=..., nll=..., segment_len=...)"
 _MAX_POSITIONS = 2**20
-_KEYS = (
-    "ids",
-    "inputs",
-    "nll",
-    "outputs",
-    "segment_len",
-    "token_types",
-    "tolerance",
-    ATTENTION_MASK,
-)
-_TRANSFORMERS_NAMES = {
-    INPUT_IDS: "ids",
-    TOKEN_TYPE_IDS: "token_types",
-    "logits": "outputs",
-    "last_hidden_state": "outputs",
-}
+_KEYS = ("ids", "inputs", "nll", "outputs", "segment_len", "token_types", "tolerance")
+_TRANSFORMERS_NAMES = {INPUT_IDS: "ids", TOKEN_TYPE_IDS: "token_types"}
+_TRANSFORMERS_NAMES |= {"logits": "outputs", "last_hidden_state": "outputs"}
 
 
 @dataclass(frozen=True)
@@ -60,15 +44,6 @@ class OwnOutputs:
     tolerance: float | None = None  # for code that is less exact than fp32
     lengths: Ints | None = None  # each row's, if padding follows it
 
-    @classmethod
-    def of_losses(cls, name: str, ids: Ints, nll: Floats, segment_len: int) -> OwnOutputs:
-        values = nll[..., None]
-        return cls(name, ids[:, :-1], ids[:, 1:], values, np.ones(values.shape, bool), segment_len)
-
-    @property
-    def kind(self) -> str:
-        return "outputs" if self.targets is None else "losses"
-
     @property
     def length(self) -> int:
         return self.values.shape[1]
@@ -83,11 +58,8 @@ class OwnOutputs:
     def segments(self, backend: Backend, index: int) -> Iterator[tuple[slice, Floats]]:
         """Yields what the backend gives for a row, a segment at a time."""
         length = self.length if self.lengths is None else self.lengths[index]
-        inputs, targets, types = (
-            None if array is None else array[index, :length]
-            for array in (self.inputs, self.targets, self.token_types)
-        )
-        assert inputs is not None
+        arrays = self.inputs, self.targets, self.token_types
+        inputs, targets, types = (None if a is None else a[index, :length] for a in arrays)
         row, want = Row(inputs, targets, types), backend.contract.output
         while row.left:
             start = row.read
@@ -103,37 +75,27 @@ class OwnOutputs:
 
     @np.errstate(all="ignore")
     def errors(self, got: Floats, at: Any = ...) -> Floats:
-        """Absolute, and 0 where no value was given. NaN counts as infinite."""
+        """Returns absolute errors, with 0 where no value was given. NaN counts as infinite."""
         errors = np.nan_to_num(np.abs(got - self.values[at]), nan=np.inf, posinf=np.inf)
         return np.where(self.known[at], errors, np.float32(0))
 
 
 def read_against(path: str | os.PathLike[str], contract: Contract) -> OwnOutputs:
-    arrays = _read_arrays(Path(path))
-    try:
-        return _interpret(os.fspath(path), arrays, contract)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-
-
-def _read_arrays(path: Path) -> Arrays:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
         limits.check_fits(f"reading {path}", 4 * unpacked, "record fewer tokens")
         with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
+            arrays = {name: np.asarray(array) for name, array in file.items()}
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror or error}; check the path") from error
     except Exception as error:  # zip, zlib and NumPy's header parser each have their own
-        raise InputError(
-            f"{path} is not an intact .npz file of numbers ({error}); {_REMEDY}"
-        ) from error
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise InputError(f"{path} is a zip file, but not NumPy's; {_REMEDY}")
-    return arrays
+        problem = f"{path} is not an intact .npz file of numbers ({error})"
+        raise InputError(f"{problem}; {_REMEDY}") from error
+    with naming(os.fspath(path)):
+        return _interpret(os.fspath(path), arrays, contract)
 
 
 def _interpret(name: str, arrays: Arrays, contract: Contract) -> OwnOutputs:
@@ -142,30 +104,34 @@ def _interpret(name: str, arrays: Arrays, contract: Contract) -> OwnOutputs:
     inputs = _inputs(arrays, contract)
     if contract.tokenizer_inputs:  # transformers reads a batch as one segment
         arrays.setdefault("segment_len", np.array(inputs.shape[1]))
-    segment_len = _scalar(arrays, "segment_len")
-    if not float(segment_len).is_integer():
-        raise InputError(f"segment_len is {segment_len}; give a whole number")
-    segment_len = limits.check_range("segment_len", int(segment_len), 1, limits.MAX_SEGMENT_LEN)
+    given = _scalar(arrays, "segment_len")
+    segment_len = int(given) if given == int(given) else given
+    segment_len = limits.check_range("segment_len", segment_len, 1, limits.MAX_SEGMENT_LEN)
     starts, lengths = _real_tokens(arrays, inputs.shape[:2])
+    targets = types = tolerance = None
+    if "token_types" in arrays:
+        types = check_token_types(contract, np.atleast_2d(arrays["token_types"]), inputs.shape[:2])
     predicts = (contract.input, contract.output) == ("tokens", "log_probs")
     if predicts and ("nll" in arrays or "outputs" not in arrays):
-        own = OwnOutputs.of_losses(name, inputs, _losses(arrays, inputs.shape), segment_len)
-        lengths = lengths - 1
+        values, targets, lengths = _losses(arrays, inputs.shape), inputs[:, 1:], lengths - 1
+        known = np.ones(values.shape, bool)
     else:
-        given = _outputs(arrays, inputs, starts + lengths - 1, contract)
-        own = OwnOutputs(name, inputs, None, *given, segment_len)
-    types, tolerance = arrays.get("token_types"), None
-    if types is not None:
-        types = check_token_types(contract, np.atleast_2d(types), inputs.shape[:2])[:, : own.length]
-    if "tolerance" in arrays and not 0 < (tolerance := _scalar(arrays, "tolerance")) < math.inf:
+        values, known = _outputs(arrays, inputs, starts + lengths - 1, contract)
+    if "tolerance" in arrays and (tolerance := _scalar(arrays, "tolerance")) <= 0:
         raise InputError(f"its tolerance is {tolerance}; give a positive number")
-    for key in arrays.keys() - {*_KEYS, *heads}:
-        if meant := difflib.get_close_matches(key, _KEYS, 1, 0.8):
+    for key in arrays.keys() - {*_KEYS, ATTENTION_MASK, *heads}:
+        if meant := difflib.get_close_matches(key, (*_KEYS, ATTENTION_MASK), 1, 0.8):
             raise InputError(f"nothing would read its {key!r}; name it {meant[0]!r}, or remove it")
-    own = replace(
-        own, segment_len=min(segment_len, own.length), token_types=types, tolerance=tolerance
-    )
-    return _with_padding_last(own, starts, lengths)
+    steps = np.arange(length := values.shape[1])
+
+    def moved(array: Any) -> Any:
+        """Puts each row's padding last."""
+        places = np.arange(len(starts))[:, None], (starts[:, None] + steps) % length
+        return None if array is None else array[places]
+
+    known = moved(known) & (steps < lengths[:, None])[..., None]
+    rest = min(segment_len, length), moved(types), tolerance, lengths
+    return OwnOutputs(name, moved(inputs), moved(targets), moved(values), known, *rest)
 
 
 def _real_tokens(arrays: Arrays, shape: tuple[int, ...]) -> tuple[Ints, Ints]:
@@ -177,15 +143,6 @@ def _real_tokens(arrays: Arrays, shape: tuple[int, ...]) -> tuple[Ints, Ints]:
     if (starts + lengths + mask[:, ::-1].argmax(1) != shape[1]).any():
         raise InputError(f"{ATTENTION_MASK} has a gap or an empty row; pad each row at its ends")
     return starts, lengths
-
-
-def _with_padding_last(own: OwnOutputs, starts: Ints, lengths: Ints) -> OwnOutputs:
-    steps = np.arange(own.length)
-    places = np.arange(len(starts))[:, None], (starts[:, None] + steps) % own.length
-    names = "inputs", "targets", "values", "known", "token_types"
-    moved = {name: a[places] for name in names if (a := getattr(own, name)) is not None}
-    moved["known"] &= (steps < lengths[:, None])[..., None]
-    return replace(own, **moved, lengths=lengths)
 
 
 def _inputs(arrays: Arrays, contract: Contract) -> NDArray[Any]:
@@ -206,14 +163,11 @@ def _inputs(arrays: Arrays, contract: Contract) -> NDArray[Any]:
 
 def _losses(arrays: Arrays, shape: tuple[int, ...]) -> Floats:
     nll, (rows, n) = _numbers(arrays, "nll"), shape
-    if n < 2:
-        raise InputError("each row of ids has only 1 token; give [rows, n], with n at least 2")
+    limits.check_range("the number of ids in a row", n, 2, _MAX_POSITIONS)
     if np.atleast_2d(nll).shape != (rows, n - 1):
-        raise InputError(
-            f"nll has shape {list(nll.shape)}; give {[rows, n - 1]}: the loss of each token after "
-            "the first, row by row, with no mean taken"
-        )
-    return np.atleast_2d(nll).astype(np.float32)
+        wanted = f"{[rows, n - 1]}: the loss of each token after the first, with no mean taken"
+        raise InputError(f"nll has shape {list(nll.shape)}; give {wanted}")
+    return np.atleast_2d(nll).astype(np.float32)[..., None]
 
 
 def _outputs(
@@ -227,20 +181,14 @@ def _outputs(
     for key, columns in (heads or {"outputs": slice(0, width)}).items():
         given, size = _numbers(arrays, key), columns.stop - columns.start
         for positions, count in (np.s_[:, :], n), ((np.arange(rows)[:, None], last[:, None]), 1):
-            if _long_axes(given.shape) == _long_axes((rows, count, size)):
+            if given.squeeze().shape == tuple(axis for axis in (rows, count, size) if axis != 1):
                 values[(*positions, columns)] = given.reshape(rows, count, size)
                 known[(*positions, columns)] = True
                 break
         else:
-            raise InputError(
-                f"{key} has shape {list(given.shape)}; give {[rows, n, size]}, or {[rows, size]} "
-                "for each row's last position"
-            )
+            wanted = f"{[rows, n, size]}, or {[rows, size]} for each row's last position"
+            raise InputError(f"{key} has shape {list(given.shape)}; give {wanted}")
     return values, known
-
-
-def _long_axes(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def _numbers(arrays: Arrays, key: str) -> NDArray[Any]:

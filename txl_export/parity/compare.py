@@ -1,125 +1,184 @@
-"""Runs a backend beside a reference, segment after segment."""
+"""Runs a backend beside a reference, live or recorded in the bundle, and finds its first miss."""
 
-import functools
-import itertools
-from abc import ABC, abstractmethod
+from __future__ import annotations
+
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from txl_export.backends import Backend, Prediction
 from txl_export.backends.pool import Slot
-from txl_export.bundle import Contract, Memory
+from txl_export.bundle import Bundle, Contract, Memory, files
 from txl_export.bundle.memory import Floats, Ints
-from txl_export.parity.report import Divergence, Errors, Failure, SegmentResult
+from txl_export.bundle.tensorfile import read_entries, write_tensors
+from txl_export.errors import InputError
 from txl_export.parity.scenario import Scenario, Segment
 from txl_export.progress import Progress
 
-_POSITIONS_AT_ONCE = 32  # a whole segment of a large vocabulary would take gigabytes
+COARSE_FORMATS = {"bf16", "int8", "int4"}
+_LIKELY, _REMEDY = "likely_", "export the bundle again"
 
 
-class Expected(ABC):
-    """One segment of a reference, which may know only a sample of the values."""
+@dataclass(frozen=True)
+class Expected:
+    """One segment of a reference. A recording knows only some `columns` and `features`."""
 
+    outputs: Callable[[int, slice], tuple[Floats, Ints]]  # at a row's positions, and their argmax
+    memory: Callable[[int], Sequence[Floats]]  # a row's new one, as `by_layer` gives it
     nll: Floats | None
     before: list[Memory] | None = None  # the reference's memory going in, if it is known
-
-    @abstractmethod
-    def outputs(self, row: int, positions: slice) -> tuple[Floats, Ints, Ints | None]:
-        """Outputs [positions, columns], where each position's is largest, and the columns."""
-
-    @abstractmethod
-    def memory(self, row: int) -> list[Floats]:
-        """Each layer's new memory, [states, features]."""
-
-    @abstractmethod
-    def view(self, memory: Memory) -> list[Floats]:
-        """The same part of a backend's memory."""
+    columns: Ints | None = None
+    features: Ints | None = None
 
 
-def by_layer(contract: Contract, memory: Memory) -> list[Floats]:
-    """Each layer's memory as [states, features], with keys and values side by side."""
-    if contract.memory == "hidden":
-        return memory.tensors
-    pairs = (np.concatenate(memory.tensors[i : i + 2]) for i in range(0, len(memory.tensors), 2))
-    return [pair.swapaxes(0, 1).reshape(-1, 2 * contract.config.d_attention) for pair in pairs]
+@dataclass(frozen=True)
+class Errors:
+    """Relative errors are near 1.4 for unrelated values. NaN means that something wasn't finite."""
+
+    max_abs: float  # in nats, for log-probabilities
+    output: float  # RMS error over the standard deviation of the reference's outputs
+    memory: list[float]  # for each layer, the worst state's RMS error over the memory's RMS
+    top1: float  # the share of positions at which both favour the same token
 
 
-def outputs_of(contract: Contract, prediction: Prediction, row: int, positions: slice) -> Floats:
-    if contract.output == "hidden":
-        return prediction.hidden()[row, positions]
-    return prediction.log_probs(row, positions)
+@dataclass(frozen=True)
+class SegmentResult:
+    index: int
+    lengths: list[int]
+    drift: Errors  # the backend on its own memory
+    one_step: Errors | None  # the backend on the reference's memory
 
 
-def pieces(segment: Segment) -> Iterator[tuple[int, slice]]:
-    for row, length in enumerate(segment.lengths.tolist()):
-        for start in range(0, length, _POSITIONS_AT_ONCE):
-            yield row, slice(start, min(start + _POSITIONS_AT_ONCE, length))
+@dataclass(frozen=True, kw_only=True)
+class Failure(Segment):
+    """The segment of the first miss, with what it takes to run that step again."""
+
+    segment: int
+    kind: str  # "one-step", "drift", or "divergence", whose segments are the likely text's
+    layer: int | None  # None: the memories are right and the output is not
+    error: float
+    tolerance: float
+    backend: Backend = field(repr=False)
+    scenario: Scenario = field(repr=False)
+    reference: Expected | None = field(default=None, repr=False)
+
+    @classmethod
+    def at(cls, backend: Backend, scenario: Scenario, index: int, **miss: Any) -> Failure:
+        step = next(s for i, s in enumerate(scenario.segments(backend.contract)) if i == index)
+        return cls(**vars(step), segment=index, backend=backend, scenario=scenario, **miss)
+
+    def memories(self) -> list[Memory]:
+        """Runs up to the step again, since a copy before every step would double parity's memory."""
+        if self.kind == "one-step" and self.reference and self.reference.before:
+            return self.reference.before
+        for index, segment, slots in self.scenario.steps(self.backend):
+            if index == self.segment:
+                break
+            segment.feed(slots)
+        return list(map(self.backend.pool.memory, slots))
+
+    def expected(self) -> dict[str, Floats]:
+        """Returns the reference's output for the step, unless only a sample of it is known."""
+        if self.reference is None or self.reference.columns is not None:
+            return {}
+        rows = [self.reference.outputs(row, slice(None))[0] for row in range(len(self.lengths))]
+        return {self.backend.contract.output: np.stack(rows)}
 
 
-@np.errstate(all="ignore")
-def measure_step(
-    slots: Sequence[Slot], segment: Segment, expected: Expected
-) -> tuple[Errors, float]:
-    """Advance the slots by the segment. Gives its errors, and the sum of its losses if it has any."""
-    prediction, contract = segment.feed(slots), slots[0].pool.contract
-    largest, output, top1, loss = _output_errors(contract, prediction, segment, expected)
-    del prediction  # a large vocabulary's is as big as the copy of the memory that comes next
-    layers = [_memory_errors(slot, row, expected) for row, slot in enumerate(slots)]
-    return Errors(largest, output, np.max(layers, axis=0).tolist(), top1), loss
+@dataclass(frozen=True)
+class Divergence:
+    """From the reference with the same rounded weights, on text that the model finds likely."""
+
+    nats: float  # KL for each token; without a vocabulary, the mean squared relative error
+    limit: float
+    top1: float
+    tokens: int
+    worst_segment: int
+
+    @property
+    def passed(self) -> bool:
+        return self.nats <= self.limit
 
 
-def _output_errors(
-    contract: Contract, prediction: Prediction, segment: Segment, expected: Expected
-) -> tuple[float, float, float, float]:
-    """The largest error, the relative error, top-1 agreement, and the sum of the losses."""
-    largest, squares, spreads, agreed = [], [], [], []
-    for row, positions in pieces(segment):
-        wanted, top_ids, columns = expected.outputs(row, positions)
-        got = outputs_of(contract, prediction, row, positions)
-        agreed.append(got.argmax(-1) == top_ids)
-        # NaN outside the sampled columns is a miss too.
-        difference = (
-            (got if columns is None else got[:, columns]) - wanted + 0 * got.sum(-1, keepdims=True)
-        )
-        largest.append(np.abs(difference).max())
-        squares.append(np.square(difference).mean(-1))
-        spreads.append(wanted.var(-1))
-    # An untrained model's outputs hardly differ from each other, but round like any others.
-    spread = max(float(np.concatenate(spreads).mean()), 1.0)
-    output = np.sqrt(np.concatenate(squares).mean() / spread)
-    loss = 0.0
-    if expected.nll is not None:
-        # Losses take their own path through the adaptive softmax.
-        losses = prediction.nll()
-        loss, missed = float(losses.sum(dtype=np.float64)), np.abs(losses - expected.nll)
-        largest.append(missed.max())
-        output = np.maximum(
-            output, np.sqrt(np.square(missed).sum() / segment.lengths.sum() / spread)
-        )
-    return float(np.max(largest)), float(output), float(np.concatenate(agreed).mean()), loss
+@dataclass(frozen=True)
+class LikelyText(Scenario):
+    """Finds a broken model under coarse rounding, where plain errors are large anyway.
+
+    The backend reads text that the model itself wrote. Its distributions are held to those of a
+    reference with the same rounded weights, so that little but a fault can part them. At each
+    position this keeps a few outputs: for a vocabulary, those of ids sampled from the reference.
+    """
+
+    columns: Ints  # [segments, rows, length, samples]
+    outputs: Floats  # the same shape
+    top_ids: Ints  # [segments, rows, length]
+
+    @np.errstate(all="ignore")
+    def measure(self, backend: Backend, limit: float) -> Divergence:
+        got, agreed = np.empty(self.outputs.shape), np.empty(self.top_ids.shape, bool)
+        for index, segment, slots in self.steps(backend):
+            prediction = segment.feed(slots)
+            for piece in segment.pieces():
+                at, values = (index, *piece), outputs_of(backend.contract, prediction, *piece)
+                got[at] = np.take_along_axis(values, self.columns[at], axis=-1)
+                agreed[at] = values.argmax(-1) == self.top_ids[at]
+        difference = got - self.outputs
+        if backend.contract.output == "log_probs":
+            # For ids drawn from p, q/p - 1 - log(q/p) has the mean KL(p, q), and is never negative.
+            each = np.expm1(difference) - difference
+        else:
+            each = np.square(difference) / (np.square(self.outputs).mean() or 1.0)
+        worst = int(each.mean(axis=(1, 2, 3)).argmax())
+        return Divergence(float(each.mean()), limit, float(agreed.mean()), agreed.size, worst)
 
 
-def _memory_errors(slot: Slot, row: int, expected: Expected) -> list[float]:
-    memory = slot.pool.memory(slot)
-    if memory.seen != slot.seen:
-        return [np.inf] * slot.pool.contract.config.n_layers
-    return [
-        _worst_state(*pair)
-        for pair in zip(expected.view(memory), expected.memory(row), strict=True)
-    ]
+@dataclass(frozen=True)
+class Recording(Scenario):
+    """Lets parity run without PyTorch: every loss, 16 outputs a position, and 3 states a layer."""
 
+    columns: Ints  # the outputs that were kept at each position
+    features: Ints  # the features that were kept of each sampled state
+    outputs: Floats  # [segments, rows, length, columns]
+    top_ids: Ints  # [segments, rows, length]
+    nll: Floats  # [segments, rows, length]
+    memory: Floats  # [segments, rows, layers, states, features]
+    likely: LikelyText | None = None  # for coarse precisions
 
-def _worst_state(got: Floats, wanted: Floats) -> float:
-    if got.shape != wanted.shape:
-        return np.inf
-    if not wanted.size:
-        return 0.0
-    sizes = np.square(wanted).mean(-1)
-    scale = sizes[sizes > 0].mean() if sizes.any() else 1.0  # a fresh memory's zeros set no scale
-    return float(np.sqrt(np.square(got - wanted).mean(-1).max() / scale))
+    def save(self, path: Path) -> None:
+        likely = {_LIKELY + k: v for k, v in vars(self.likely).items()} if self.likely else {}
+        named = (vars(self) | likely).items()
+        write_tensors(path, [(name, a) for name, a in named if isinstance(a, np.ndarray)], {})
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Recording:
+        is_old = files.OLD_RECORDING in bundle.manifest.files
+        path = bundle.path(files.OLD_RECORDING if is_old else files.RECORDING)
+        arrays: dict[str, Any]
+        try:
+            if is_old:
+                with np.load(path, allow_pickle=False) as file:
+                    arrays = {name.replace("favourites", "top_ids"): file[name] for name in file}
+            else:
+                arrays = {name: e.read() for name, e in read_entries(path, _REMEDY)[0].items()}
+            names = [name for name in arrays if name.startswith(_LIKELY)]
+            likely = {name.removeprefix(_LIKELY): arrays.pop(name) for name in names}
+            return cls(**arrays, likely=LikelyText(**likely) if likely else None)
+        except (TypeError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is not a recording ({error}); {_REMEDY}") from error
+
+    def replay(self, contract: Contract) -> Iterator[Expected]:
+        for index, lengths in enumerate(self.lengths):
+
+            def outputs(*piece: Any, index: int = index) -> tuple[Floats, Ints]:
+                return self.outputs[index][piece], self.top_ids[index][piece]
+
+            nll = self.nll[index, :, : lengths.max()] if contract.output == "log_probs" else None
+            memory = self.memory[index].__getitem__
+            yield Expected(outputs, memory, nll, None, self.columns, self.features)
 
 
 def compare_segments(
@@ -128,79 +187,90 @@ def compare_segments(
     references: Iterable[Expected],
     tolerance: float,
     progress: Progress,
-) -> tuple[list[SegmentResult], Failure | None, tuple[float | None, float | None]]:
-    contract, rows = backend.contract, range(scenario.lengths.shape[1])
-    slots, results, failure, losses = [backend.pool.take() for _ in rows], [], None, np.zeros(2)
-    for index, (segment, expected) in enumerate(
-        zip(scenario.segments(contract), references, strict=True)
-    ):
-        drift, loss = measure_step(slots, segment, expected)
-        if expected.nll is not None:
-            losses += expected.nll.sum(dtype=np.float64), loss
-        trials: list[tuple[str, Errors, Callable[[], list[Memory]]]] = [
-            ("drift", drift, functools.partial(_memories_before, backend, scenario, index))
-        ]
-        one_step = None
-        if expected.before is not None:
-            one_step, _ = measure_step(
-                list(map(backend.pool.take, expected.before)), segment, expected
-            )
-            trials.insert(0, ("one-step", one_step, expected.before.copy))
-        for kind, errors, memories in trials:
-            if failure is None and (miss := _first_miss(errors, tolerance)):
-                outputs = functools.partial(_all_outputs, contract, segment, expected)
-                failure = Failure(
-                    index,
-                    kind,
-                    *miss,
-                    tolerance,
-                    memories,
-                    segment.inputs,
-                    segment.lengths,
-                    outputs,
-                    segment.token_types,
-                )
+) -> dict[str, Any]:
+    """Returns the report's `segments`, its `failure`, and both mean losses."""
+    results, failure, losses = [], None, np.zeros(2)
+    for (index, segment, slots), expected in zip(scenario.steps(backend), references, strict=True):
+        drift, one_step = _measure(slots, segment, expected, losses), None
+        if expected.before:
+            one_step = _measure([*map(backend.pool.take, expected.before)], segment, expected)
+        for kind, errors in ("one-step", one_step), ("drift", drift):
+            for layer, error in (
+                [*enumerate(errors.memory), (None, errors.output)] if errors else ()
+            ):
+                if failure is None and not error <= tolerance:  # so NaN misses
+                    miss = {"kind": kind, "layer": layer, "error": error, "tolerance": tolerance}
+                    failure = Failure.at(backend, scenario, index, reference=expected, **miss)
         results.append(SegmentResult(index, segment.lengths.tolist(), drift, one_step))
-        progress(index + 1, len(scenario))
-    means = (losses / scenario.lengths.sum()).tolist()
-    return (
-        results,
-        failure,
-        (means[0], means[1]) if contract.output == "log_probs" else (None, None),
+        progress(index + 1, len(scenario.lengths))
+    theirs, ours = (
+        [None] * 2 if expected.nll is None else (losses / scenario.lengths.sum()).tolist()
     )
+    return {"segments": results, "failure": failure, "reference_nll": theirs, "backend_nll": ours}
 
 
-def _memories_before(backend: Backend, scenario: Scenario, index: int) -> list[Memory]:
-    """By running again, since a copy before every step would double the memory that parity needs."""
-    slots = [backend.pool.take() for _ in range(scenario.lengths.shape[1])]
-    for segment in itertools.islice(scenario.segments(backend.contract), index):
-        segment.feed(slots)
-    return list(map(backend.pool.memory, slots))
+def by_layer(contract: Contract, memory: Memory, features: Ints | None = None) -> list[Floats]:
+    """Returns each layer's memory as [states, features], with keys and values side by side."""
+    layers = memory.tensors
+    if contract.memory == "kv":
+        pairs = (np.concatenate(layers[i : i + 2]) for i in range(0, len(layers), 2))
+        layers = [
+            pair.swapaxes(0, 1).reshape(-1, 2 * contract.config.d_attention) for pair in pairs
+        ]
+    return layers if features is None else [layer[:, features] for layer in layers]
 
 
-def _first_miss(errors: Errors, tolerance: float) -> tuple[int | None, float] | None:
-    for layer, error in [*enumerate(errors.memory), (None, errors.output)]:
-        if not error <= tolerance:  # so NaN misses
-            return layer, error
-    return None
+def sample_states(memory: Memory) -> Memory:
+    """Keeps the oldest, the middle and the newest state."""
+    last = memory.tensors[0].shape[-2] - 1
+    states = [0, last // 2, last] if last >= 0 else []
+    return Memory(memory.seen, [tensor[..., states, :] for tensor in memory.tensors])
 
 
-def _all_outputs(
-    contract: Contract, segment: Segment, expected: Expected
-) -> dict[str, NDArray[Any]]:
-    """The reference's output for all of the step, meaningless at padding. A recording has too little."""
-    rows = [expected.outputs(row, slice(None)) for row in range(len(segment.lengths))]
-    return (
-        {contract.output: np.stack([values for values, *_ in rows])} if rows[0][2] is None else {}
-    )
+def outputs_of(contract: Contract, prediction: Prediction, row: int, positions: slice) -> Floats:
+    if contract.output == "hidden":
+        return prediction.hidden()[row, positions]
+    return prediction.log_probs(row, positions)
 
 
-def diverged(backend: Backend, scenario: Scenario, divergence: Divergence) -> Failure:
-    """At the segment that diverged most."""
-    index = divergence.worst_segment
-    segment = next(itertools.islice(scenario.segments(backend.contract), index, None))
-    return Failure(
-        index, "divergence", None, divergence.nats, divergence.limit,
-        functools.partial(_memories_before, backend, scenario, index),
-        segment.inputs, segment.lengths, dict, segment.token_types,
-    )  # fmt: skip
+@np.errstate(all="ignore")
+def _measure(slots: list[Slot], segment: Segment, expected: Expected, losses: Any = None) -> Errors:
+    """Advances the slots by the segment, and adds the reference's and their losses to `losses`."""
+    prediction, contract = segment.feed(slots), slots[0].pool.contract
+    largest, squares, spreads, agreed = [], [], [], []
+    for row, positions in segment.pieces():
+        wanted, top_ids = expected.outputs(row, positions)
+        got = outputs_of(contract, prediction, row, positions)
+        known = got if expected.columns is None else got[:, expected.columns]
+        difference = known - wanted + 0 * got.sum(-1, keepdims=True)  # so that any NaN misses
+        agreed.append(got.argmax(-1) == top_ids)
+        largest.append(np.abs(difference).max())
+        squares.append(np.square(difference).mean(-1))
+        spreads.append(wanted.var(-1))
+    mean_square = np.concatenate(squares).mean()
+    if expected.nll is not None:  # losses take their own path through the adaptive softmax
+        missed = np.abs((nll := prediction.nll()) - expected.nll)
+        largest.append(missed.max())
+        mean_square = np.maximum(mean_square, np.square(missed).sum() / segment.lengths.sum())
+        if losses is not None:
+            losses += expected.nll.sum(dtype=np.float64), nll.sum(dtype=np.float64)
+    del prediction  # a large vocabulary's is as big as the copy of the memory that comes next
+    # An untrained model's outputs hardly differ from each other, but round like any others.
+    output = float(np.sqrt(mean_square / max(float(np.concatenate(spreads).mean()), 1.0)))
+    layers = np.max([_memory_errors(slot, row, expected) for row, slot in enumerate(slots)], axis=0)
+    top1 = float(np.concatenate(agreed).mean())
+    return Errors(float(np.max(largest)), output, layers.tolist(), top1)
+
+
+def _memory_errors(slot: Slot, row: int, expected: Expected) -> list[float]:
+    memory, features, errors = slot.pool.memory(slot), expected.features, []
+    ours = memory if features is None else sample_states(memory)
+    layers = by_layer(slot.pool.contract, ours, features)
+    for got, wanted in zip(layers, expected.memory(row), strict=True):
+        if got.shape != wanted.shape or memory.seen != slot.seen:
+            errors.append(np.inf)
+            continue
+        sizes = np.square(wanted).mean(-1)
+        scale = sizes[sizes > 0].mean() if sizes.any() else 1  # a fresh memory's zeros set no scale
+        errors.append(float(np.sqrt(np.square(got - wanted).mean(-1).max(initial=0) / scale)))
+    return errors

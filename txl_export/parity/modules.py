@@ -1,7 +1,5 @@
 """Calls the user's live module, as its signature asks, for outputs to hold the reference to."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Iterator, Mapping
@@ -21,7 +19,7 @@ _LONGEST_SEGMENT, _MOST_TOKENS = 64, 8192
 
 
 def record_module(module: nn.Module, contract: Contract, pooling: str = "last") -> OwnOutputs:
-    """One stream, long enough to refill the memory. Whatever the module raises is passed on.
+    """Runs one stream, long enough to refill the memory. Whatever the module raises is passed on.
 
     `pooling` says which position a classifier's one answer for a segment belongs to.
     """
@@ -31,18 +29,12 @@ def record_module(module: nn.Module, contract: Contract, pooling: str = "last") 
     ids = random_ids(contract, np.random.default_rng(0), count * length + 1)[None]
     (stream,) = Scenario(ids[None], np.array([[count * length]])).segments(contract)
     arrays = stream.inputs, stream.targets, stream.token_types
+    parts = ([None] * count if a is None else torch.tensor(a).split(length, 1) for a in arrays)
     with _ready(module) as ready, torch.no_grad():
-        call = _Call(ready, contract)
-        memory, steps = None, []
-        for start in range(0, count * length, length):
-            inputs, targets, types = (
-                None if array is None else torch.tensor(array[:, start : start + length])
-                for array in arrays
-            )
-            assert inputs is not None
+        call, memory, steps = _Call(ready, contract), None, []
+        for inputs, targets, types in zip(*parts, strict=True):
             step, memory = call(inputs, targets, types, memory if config.mem_len else None)
             steps.append(step.float().numpy())
-
     count_answered = steps[0].shape[1]
     if count_answered < length and pooling not in ("first", "last"):
         raise ValueError(f"it gives only the {pooling} of its positions' outputs")
@@ -50,11 +42,9 @@ def record_module(module: nn.Module, contract: Contract, pooling: str = "last") 
     known = np.zeros(values.shape, bool)
     answered = np.s_[:, :count_answered] if pooling == "first" else np.s_[:, -count_answered:]
     values[answered], known[answered] = np.concatenate(steps), True
-    shape = (1, count * length, -1)
-    return OwnOutputs(
-        f"the {type(module).__name__} module", stream.inputs, stream.targets, values.reshape(shape),
-        known.reshape(shape), length, stream.token_types if call.types_keyword else None,
-    )  # fmt: skip
+    shape, types = (1, count * length, -1), stream.token_types if call.types_keyword else None
+    given = values.reshape(shape), known.reshape(shape), length, types
+    return OwnOutputs(f"the {type(module).__name__} module", stream.inputs, stream.targets, *given)
 
 
 class _Call:
@@ -66,20 +56,14 @@ class _Call:
         self._names = list(parameters)
         self._spreads_memory = any(p.kind is p.VAR_POSITIONAL for p in parameters.values())
         self._takes_targets = self._names[1:2] in (["target"], ["targets"])
-        self.types_keyword = next(
-            (n for n in ("token_type_ids", "token_types") if n in parameters), None
-        )
+        self.types_keyword = min({"token_type_ids", "token_types"} & {*parameters}, default=None)
         self._time_first = self._takes_targets
         if not self._takes_targets and "input_ids" not in parameters:
             self._time_first = self._reads_down_the_first_axis()
 
-    def __call__(
-        self, inputs: Tensor, targets: Tensor | None, types: Tensor | None, memory: Any
-    ) -> tuple[Tensor, Any]:
-        if self._time_first:
-            inputs, wanted = inputs.transpose(0, 1), None if targets is None else targets.T
-        else:
-            wanted = targets
+    def __call__(self, inputs: Any, targets: Any, types: Any, memory: Any) -> tuple[Tensor, Any]:
+        wanted = targets.T if self._time_first and targets is not None else targets
+        inputs = inputs.transpose(0, 1) if self._time_first else inputs
         results = self._forward(inputs, wanted, types, memory)
         if self._takes_targets and targets is not None:
             values = results.pop(0).reshape(1, targets.shape[1], 1)
@@ -98,9 +82,7 @@ class _Call:
             memory = [states[-self._contract.config.mem_len :] for states in memory or []]
         return values, memory
 
-    def _forward(
-        self, inputs: Tensor, targets: Tensor | None, types: Tensor | None, memory: Any
-    ) -> list[Any]:
+    def _forward(self, inputs: Tensor, targets: Any, types: Any, memory: Any) -> list[Any]:
         arguments: list[Any] = [inputs, targets] if self._takes_targets else [inputs]
         keywords: dict[str, Any] = {"use_mems": True} if "use_mems" in self._names else {}
         if self.types_keyword and types is not None:
@@ -112,17 +94,14 @@ class _Call:
         else:
             arguments.append(memory)
         result = self._module(*arguments, **keywords)
-        if isinstance(result, Mapping):
-            return list(result.values())
-        return [result] if isinstance(result, Tensor) else list(result)
+        return _flattened(result)
 
     def _take_outputs(self, results: list[Any], leading: torch.Size) -> Tensor:
-        """The first results, such as logits and then a value, up to the width that is exported."""
+        """Takes the first results, such as logits and then a value, up to the width that is exported."""
         wanted, parts = self._contract.output_width, list[Tensor]()
         while (width := sum(part.shape[-1] for part in parts)) < wanted and results:
-            part = results.pop(0)
-            if isinstance(part, Mapping | list | tuple):
-                results[:0] = part.values() if isinstance(part, Mapping) else part
+            if not isinstance(part := results.pop(0), Tensor):
+                results[:0] = _flattened(part)
             elif part.shape == (1, wanted) and "input_ids" in self._names:
                 parts.append(part[None])
             elif part.shape[:2] == leading:
@@ -135,24 +114,27 @@ class _Call:
 
     def _reads_down_the_first_axis(self) -> bool:
         """In a square input, the first element affects only its own stream's next output."""
-        contract = self._contract
         ids = np.zeros((2, 2, 3), np.int64)
         ids[1, 0, 0] = 1
         before, after = (
             self._forward(torch.tensor(segment.inputs), None, None, None)[0]
-            for segment in Scenario(ids, np.full((2, 2), 2)).segments(contract)
+            for segment in Scenario(ids, np.full((2, 2), 2)).segments(self._contract)
         )
         while not isinstance(before, Tensor):
-            before, after = (
-                next(iter(x.values() if isinstance(x, Mapping) else x)) for x in (before, after)
-            )
+            before, after = _flattened(before)[0], _flattened(after)[0]
         change = (after - before).abs()
         return bool(change[1, 0].max() > change[0, 1].max())
 
 
+def _flattened(result: Any) -> list[Any]:
+    """Opens one level of a tuple or a mapping."""
+    result = result.values() if isinstance(result, Mapping) else result
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
 @contextmanager
 def _ready(module: nn.Module) -> Iterator[nn.Module]:
-    """In eval mode, in fp32 and on the CPU. The user's module ends as it began."""
+    """Yields it in eval mode, in fp32 and on the CPU. The user's module ends as it began."""
     if any((p.dtype, p.device.type) != (torch.float32, "cpu") for p in module.parameters()):
         module = copy.deepcopy(module).to("cpu", torch.float32)
     with ExitStack() as undo:

@@ -1,16 +1,15 @@
 """The routes, and what every request passes on its way to them."""
 
-from __future__ import annotations
-
 import asyncio
 import hmac
 import secrets
+import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import prometheus_client as prometheus
 from aiohttp import web
@@ -21,18 +20,17 @@ from txl_export import limits
 from txl_export.errors import InputError
 from txl_export.serving.completions import CompletionBody, Exchange, Waker, describe_error
 from txl_export.serving.routes import Routes
-from txl_export.serving.sessions import Refusal, Session, Sessions
+from txl_export.serving.sessions import Refusal, ServerLimits, Session, Sessions
 from txl_export.storage.jsonfile import from_json, parse_json
 from txl_export.streams import Model
 from txl_export.streams.scheduler import Scheduler
-
-if TYPE_CHECKING:
-    from txl_export.serving.http import ServerLimits
 
 MAX_BODY_BYTES, BODY_SECONDS = 2 * 2**20, 30
 
 _QUICK_BYTES = 2048  # a body this small is prepared in less time than a change of thread takes
 _CLIENT_LEFT = 499
+_STOP_SIGNALS, _POLL_SECONDS = (signal.SIGTERM, signal.SIGINT), 0.25
+_JSON_ROUTES = "/v1/rescore /v1/suggest /v1/embeddings /predict /rerank /tokenize /detokenize"
 _LOWER = "lower --max-batch or --max-sessions"
 _NO_ROUTE = "there is no such path, nor a chat API; use /v1/completions, and end base_url with /v1"
 _ERROR_TYPES = {400: "Empty", 422: "Validation", 429: "Overloaded", 503: "Unhealthy"}
@@ -88,14 +86,36 @@ class Server:
         post("/v1/sessions", self._session)
         get("/v1/sessions/{id}", self._session)
         app.router.add_delete("/v1/sessions/{id}", self._session)
-        post("/v1/rescore", partial(self._call, Routes.rescore))
-        post("/v1/suggest", partial(self._call, Routes.suggest))
-        post("/v1/embeddings", partial(self._call, Routes.embed))
-        post("/predict", partial(self._call, Routes.predict))
-        post("/rerank", partial(self._call, Routes.rerank))
-        post("/tokenize", partial(self._call, Routes.tokenize))
-        post("/detokenize", partial(self._call, Routes.detokenize))
+        for path in _JSON_ROUTES.split():
+            post(path, partial(self._call, getattr(Routes, path.rpartition("/")[2])))
         return app
+
+    async def listen(self, host: str, port: int, ready: Callable[[str], None]) -> None:
+        """Serves until a signal comes, and then drains."""
+        loop, signals = asyncio.get_running_loop(), list[int]()
+        quiet: Any = {"access_log": None, "auto_decompress": False, "handler_cancellation": True}
+        runner = web.AppRunner(self.application(), **quiet, shutdown_timeout=0.1)  # after the drain
+        await runner.setup()
+        handlers = {n: signal.signal(n, lambda n, _: signals.append(n)) for n in _STOP_SIGNALS}
+        try:
+            try:
+                await (site := web.TCPSite(runner, host, port, backlog=1024)).start()
+            except OSError as error:
+                problem = f"can't listen on {host}, port {port}: {error.strerror}"
+                raise InputError(f"{problem}; choose another --host or --port") from error
+            address, bound = runner.addresses[0][:2]
+            ready(f"http://[{address}]:{bound}" if ":" in address else f"http://{address}:{bound}")
+            while not signals:
+                await asyncio.sleep(_POLL_SECONDS)
+                self.sessions.free_idle()
+            self.draining, deadline = True, loop.time() + self.caps.drain_seconds
+            await site.stop()
+            while self.in_hand and loop.time() < deadline and len(signals) < 2:
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            await runner.cleanup()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -112,7 +132,7 @@ class Server:
                 self._check_access(request)
             if isinstance(request.match_info.http_exception, web.HTTPNotFound):
                 raise Refusal(404, "unknown_url", _NO_ROUTE)
-            with self._in_hand(request.method == "POST"):
+            with self.room_for(request.method == "POST", counted=0):
                 reply = await handler(request)
             response = reply if isinstance(reply, web.StreamResponse) else web.json_response(reply)
             status = response.status
@@ -150,21 +170,18 @@ class Server:
             for name, value in {"Origin": "*", "Methods": "*", "Headers": asked}.items():
                 response.headers[f"Access-Control-Allow-{name}"] = value
 
-    def room_for(self, count: int) -> AbstractContextManager[None]:
-        """Counts a request's inputs or choices as in hand. The request itself counts as the first."""
+    @contextmanager
+    def room_for(self, count: int, counted: int = 1) -> Iterator[None]:
+        """Holds a request's inputs or choices in hand. The request itself has counted as one."""
         if count > (most := self.caps.max_batch + self.caps.max_queue):
             raise InputError(f"this request is over the limit of {most} inputs; send fewer")
-        return self._in_hand(count - 1)
-
-    @contextmanager
-    def _in_hand(self, count: int) -> Iterator[None]:
-        if self.in_hand + count > (most := self.caps.max_batch + self.caps.max_queue):
+        if self.in_hand + count - counted > most:
             raise Refusal(429, "queue_full", f"the queue of {most} is full; try again soon")
-        self.in_hand += count
+        self.in_hand += count - counted
         try:
             yield
         finally:
-            self.in_hand -= count
+            self.in_hand -= count - counted
 
     async def _call(self, route: Callable[..., Awaitable[Any]], request: web.Request) -> Any:
         return await from_json(route, await _read(request), self.routes)

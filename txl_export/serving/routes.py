@@ -1,4 +1,4 @@
-"""The routes that take one JSON object and give one back. A method's arguments are its keys.
+"""The routes that take one JSON object and give one back. Each is a method of its name.
 
 /v1/embeddings follows OpenAI's API, /predict and /rerank follow Hugging Face's
 text-embeddings-inference, and the tokenizer's routes follow vLLM's, which lm-eval uses.
@@ -22,7 +22,6 @@ from txl_export.errors import InputError
 from txl_export.serving.sessions import Refusal, Session, check_tokens
 from txl_export.streams import Stream
 from txl_export.streams.inputs import Encoded
-from txl_export.streams.stream import report_suggestions
 from txl_export.tasks import Predictor, Result
 from txl_export.tasks.documents import PreparedDocument
 from txl_export.tasks.task import sigmoid
@@ -67,9 +66,9 @@ class Routes:
         self, prompt: str = "", k: int = 5, complete: bool = False, session: str | None = None
     ) -> Any:
         await asyncio.to_thread(self._encode, prompt)
-        return await self._after(session, lambda s: report_suggestions(s, prompt, k, complete))
+        return await self._after(session, lambda s: s.report_suggestions(prompt, k, complete))
 
-    async def embed(
+    async def embeddings(
         self, input: str | list[Any], encoding_format: str = "float", dimensions: int | None = None
     ) -> Any:
         limits.check_choice("encoding_format", encoding_format, ("float", "base64"))

@@ -6,9 +6,10 @@ import re
 import time
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
+from txl_export import limits
 from txl_export.errors import InputError
 from txl_export.streams import Controls, Model, Sampler
 from txl_export.streams.cursor import RECENT, Cursor
@@ -18,6 +19,22 @@ from txl_export.streams.scheduler import Job
 from txl_export.text.tokenizer import NOTHING_HELD
 
 _MAX_STOPS, _MAX_STOP_LENGTH, _MAX_LISTED = 64, 256, 4_096
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerLimits:
+    """Bounds what clients can make a server do. `txl-export serve --help` explains each limit."""
+
+    max_batch: int = 32
+    max_queue: int = 256
+    max_tokens: int = 65_536
+    max_sessions: int = 32
+    idle_seconds: int = 600
+    drain_seconds: int = 30
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            limits.check_range(name, value, int(name not in ("max_queue", "max_sessions")), 2**31)
 
 
 class Refusal(InputError):
@@ -93,7 +110,9 @@ class JobOptions:
         self, model: Model, pieces: list[Piece], after: Cursor | None, raw: bool | None, most: int
     ) -> list[Job]:
         """Returns `n` jobs for each piece, which follows `after`. Job j has the seed plus j."""
-        stops, controls, n = self._stops(), self._controls(), self.n
+        stops, controls, n = stop_strings(self.stop or None), self._controls(), self.n
+        if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_LENGTH for stop in stops):
+            raise InputError(f"give at most {_MAX_STOPS} stops, of {_MAX_STOP_LENGTH} characters")
         held, recent = (after.held, list(after.recent)) if after else (NOTHING_HELD, [])
         start = after.fork if after else lambda: model.cursor(raw)
         jobs, left, flush = [], most, self.flush or self.max_tokens > 0
@@ -112,22 +131,13 @@ class JobOptions:
                 jobs.append(Job(start, prompt, generation))
         return jobs
 
-    def _stops(self) -> list[str]:
-        stops = stop_strings(self.stop or None)
-        if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_LENGTH for stop in stops):
-            limit = f"at most {_MAX_STOPS}, each of at most {_MAX_STOP_LENGTH} characters"
-            raise InputError(f"the stop strings are over the limit; give {limit}")
-        return stops
-
     def _controls(self) -> Controls:
         if max(map(len, (self.logit_bias, self.banned, self.stop_tokens))) > _MAX_LISTED:
             raise InputError(f"a list of tokens is over the limit of {_MAX_LISTED:,}; send fewer")
         if not all(re.fullmatch(r"[0-9]{1,9}", token) for token in self.logit_bias):
             raise InputError('logit_bias has a key that is no id; give one like {"50": -1.5}')
         return Controls(
-            repetition_penalty=self.repetition_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
+            **{name: value for name, value in vars(self).items() if name.endswith("_penalty")},
             bias={int(token): value for token, value in self.logit_bias.items()},
             banned=self.banned,
             stop_tokens=self.stop_tokens,

@@ -122,6 +122,16 @@ class Stream:
         with self._lock:
             return suggestions.complete_word(self._cursor.settle(), typed, k)
 
+    def report_suggestions(self, text: str, k: int = 5, complete: bool = False) -> dict[str, Any]:
+        """Returns what `txl-export suggest --json` prints for a text. The stream doesn't change."""
+        if complete:
+            found, known = self.complete_word(text, k), re.sub(r"(?<!\S)\S+\Z", "", text)
+            unknown = self._model.encode(known, self.raw).unknown
+        else:
+            (stream := self.fork()).feed(text)
+            found, unknown = stream.suggest(k), stream.unknown_words
+        return {"suggestions": list(map(asdict, found)), "unknown": unknown}
+
     def next_log_probs(self) -> Floats:
         """Returns the log-probability of every possible next token, [vocab_size]."""
         return check_finite(self.next_token().log_probs())
@@ -225,18 +235,6 @@ class Stream:
                 token = generation.choose(cursor, steered, sample(steered))
                 read_token(cursor, token.id)
             yield token
-
-
-def report_suggestions(stream: Stream, text: str, k: int, complete: bool) -> dict[str, Any]:
-    """Returns what `txl-export suggest --json` prints for a text. The stream doesn't change."""
-    if complete:
-        found, known = stream.complete_word(text, k), re.sub(r"(?<!\S)\S+\Z", "", text)
-        unknown = stream._model.encode(known, stream.raw).unknown
-    else:
-        stream = stream.fork()
-        stream.feed(text)
-        found, unknown = stream.suggest(k), stream.unknown_words
-    return {"suggestions": list(map(asdict, found)), "unknown": unknown}
 
 
 def cursor_of(stream: Stream) -> Cursor:

@@ -1,9 +1,9 @@
 """Times the recurrent loop, with full memories, alternating between backends."""
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -14,6 +14,7 @@ from txl_export.backends import Backend
 from txl_export.backends.head import sample_batch
 from txl_export.backends.sampling import Rule, Uniforms
 from txl_export.bundle import Contract, Memory
+from txl_export.bundle.memory import Ints
 from txl_export.errors import InputError
 from txl_export.progress import Progress, no_progress
 
@@ -41,7 +42,7 @@ class Timing:
 
     @classmethod
     def of(cls, rounds: Sequence[Sequence[float]], on_device: Sequence[float] = ()) -> "Timing":
-        """From each round's step times, in seconds."""
+        """Sums up each round's step times, in seconds."""
         every = 1e3 * np.concatenate(rounds)
         p50, p90, p99 = np.percentile(every, (50, 90, 99)).tolist()
         spread = 1e3 * float(np.ptp([np.median(times) for times in rounds])) / p50
@@ -95,18 +96,14 @@ def time_backends(
     task: TimedTask = "score",
     progress: Progress = no_progress,
 ) -> list[Timing]:
-    return time_steps(
-        [recurrent_loop(b, batch, segment_len, task) for b in backends], steps, progress
-    )
+    loops = [recurrent_loop(backend, batch, segment_len, task) for backend in backends]
+    return time_steps(loops, steps, progress)
 
 
 def check_task(contract: Contract, task: TimedTask) -> None:
-    if task not in get_args(TimedTask):
-        raise InputError(f"the task is {task!r}; give one of {', '.join(get_args(TimedTask))}")
+    limits.check_choice("the task", task, get_args(TimedTask))
     if task == "sample" and contract.output != "log_probs":
-        raise InputError(
-            "this bundle has no vocabulary head, so there is nothing to sample; use --task score"
-        )
+        raise InputError("this bundle has no vocabulary head, so nothing to sample; drop --task")
 
 
 def recurrent_loop(
@@ -119,16 +116,14 @@ def recurrent_loop(
     contract, pool, random = backend.contract, backend.pool, np.random.default_rng(0)
     check_task(contract, task)
     shape = (contract.check_batch(batch), contract.check_segment_len(segment_len))
-    memory, uniforms = _full_memory(contract), Uniforms(0)
-    slots, lengths = (
-        [pool.take(memory) for _ in range(batch)],
-        np.full(batch, segment_len, np.int64),
-    )
-    segments = itertools.cycle([random_inputs(contract, shape, random) for _ in range(16)])
-    predicts = contract.output == "log_probs"
-    targets = itertools.cycle(
-        [zipf_ids(random, contract.config.vocab_size, shape) for _ in range(16 * predicts)]
-    )
+    mem_len, predicts = contract.config.mem_len, contract.output == "log_probs"
+    # What a memory holds doesn't change the work, so it is noise.
+    noise = np.random.default_rng(0).standard_normal(contract.memory_shape(mem_len), np.float32)
+    slots = [pool.take(Memory(mem_len, [noise] * len(contract.memory_names))) for _ in range(batch)]
+    lengths, uniforms = np.full(batch, segment_len, np.int64), Uniforms(0)
+    segments = cycle([random_inputs(contract, shape, random) for _ in range(16)])
+    vocab_size = contract.config.vocab_size
+    targets = cycle([zipf_ids(random, vocab_size, shape) for _ in range(16 * predicts)])
 
     def step() -> float | None:
         if not predicts:
@@ -143,17 +138,8 @@ def recurrent_loop(
     return step
 
 
-def _full_memory(contract: Contract) -> Memory:
-    """What it holds doesn't change the work, so it is noise."""
-    mem_len = contract.config.mem_len
-    noise = np.random.default_rng(0).standard_normal(contract.memory_shape(mem_len), np.float32)
-    return Memory(mem_len, [noise] * len(contract.memory_names))
-
-
-def zipf_ids(
-    random: np.random.Generator, vocab_size: int, shape: tuple[int, ...]
-) -> NDArray[np.int64]:
-    """Ids with a chance of about 1 / rank, as words have, so clusters are used as in real text."""
+def zipf_ids(random: np.random.Generator, vocab_size: int, shape: tuple[int, ...]) -> Ints:
+    """Gives each id a chance of about 1 / rank, as words have, so clusters are used as in text."""
     ranks = np.exp(random.uniform(np.log(0.5), np.log(vocab_size + 0.5), shape))
     return np.clip(np.rint(ranks) - 1, 0, vocab_size - 1).astype(np.int64)
 
