@@ -164,29 +164,29 @@ def assert_matches_formula(spec: AttentionSpec, operands: Operands, outputs: Ope
 
 def random_case(seed: int) -> Case:
     """Returns a case of the operator. Any 15 seeds in a row pair each type with each head size."""
-    draw = random.Random(seed)
-    length, two_way = draw.choice([1, 1, 5, 17, 33, 64, 70, 130]), draw.random() < 0.4
-    heads, key_heads = draw.choice([(1, 1), (2, 2), (2, 1), (4, 2)])
+    rng = random.Random(seed)
+    length, two_way = rng.choice([1, 1, 5, 17, 33, 64, 70, 130]), rng.random() < 0.4
+    heads, key_heads = rng.choice([(1, 1), (2, 2), (2, 1), (4, 2)])
     spec = AttentionSpec(
         list(TOLERANCES)[seed % 3],
         heads,
         key_heads,
         d_head=(41, 64, 80, 128, 8)[seed % 5],
         two_way=two_way,
-        ahead=draw.choice([FOLLOWS_LENGTH, 3, 40]) if two_way else 0,
-        token_types=draw.random() < 0.3,
+        ahead=rng.choice([FOLLOWS_LENGTH, 3, 40]) if two_way else 0,
+        token_types=rng.random() < 0.3,
     )
-    memory, distances = draw.choice([0, 1, 7, 31, 64, 100, 200]), draw.choice([2, 21, 51, 91, 400])
-    if memory and not two_way and draw.random() < 0.5:
-        spec = replace(spec, window=memory - draw.choice([0, 1]))
-    if draw.random() < 0.35:
-        masks = draw.random() < 0.7
-        spec = replace(spec, key_mask=masks, sees_itself=masks and draw.random() < 0.5)
+    memory, distances = rng.choice([0, 1, 7, 31, 64, 100, 200]), rng.choice([2, 21, 51, 91, 400])
+    if memory and not two_way and rng.random() < 0.5:
+        spec = replace(spec, window=memory - rng.choice([0, 1]))
+    if rng.random() < 0.35:
+        masks = rng.random() < 0.7
+        spec = replace(spec, key_mask=masks, sees_itself=masks and rng.random() < 0.5)
         spec = replace(spec, score_bias=not masks and seed % 3 != 1 and spec.window == UNLIMITED)
-        shown = [memory + length, draw.randint(0, memory + length)]
+        shown = [memory + length, rng.randint(0, memory + length)]
         return Case(spec, length, shown, earlier=memory, distances=distances)
-    capacity = min(memory, spec.window) + length + draw.choice([1, 1, 10])
-    spec = replace(spec, capacity=capacity, mem_len=memory, zero_start=draw.random() < 0.25)
-    ages = [0, memory // 2, capacity - 2, draw.randrange(10**4), 2**31 - 3, 2**40 + 1]
-    lengths = [length, draw.randint(0, length)]
-    return Case(spec, length, lengths, draw.sample(ages, 2), distances=distances)
+    capacity = min(memory, spec.window) + length + rng.choice([1, 1, 10])
+    spec = replace(spec, capacity=capacity, mem_len=memory, zero_start=rng.random() < 0.25)
+    ages = [0, memory // 2, capacity - 2, rng.randrange(10**4), 2**31 - 3, 2**40 + 1]
+    lengths = [length, rng.randint(0, length)]
+    return Case(spec, length, lengths, rng.sample(ages, 2), distances=distances)

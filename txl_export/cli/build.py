@@ -109,16 +109,12 @@ def show_build(result: BuildResult) -> None:
     from txl_export.tensorrt.libraries import TITLES
     from txl_export.tensorrt.trtexec import trtexec_command, why_no_trtexec
 
-    engine, manifest, shapes = (
-        result.engine,
-        result.engine.manifest,
-        result.engine.manifest.profiles[0],
-    )
+    engine, manifest = result.engine, result.engine.manifest
+    shapes = manifest.profiles[0]
+    files = (f"{path} ({size(path.stat().st_size)})" for path in engine.files.values())
     plugins = f", {manifest.plugin_layers} layers" if manifest.plugin_layers else ""
     fields = {
-        "files": ", ".join(
-            f"{path} ({size(path.stat().st_size)})" for path in engine.files.values()
-        ),
+        "files": ", ".join(files),
         "builder": f"{TITLES[manifest.library]} {manifest.library_version}",
         "target": f"SM {manifest.sm or '80, 86, 89, 120 or 121'}",
         "precision": manifest.precision,

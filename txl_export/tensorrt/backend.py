@@ -65,10 +65,8 @@ class _Plan:
     def __init__(self, engine: Engine, file: Path, device: Device) -> None:
         self.engine, self.device = engine, device
         self._trt = trt = load_library(engine.manifest.library)
-        self.title, self._log = (
-            f"{TITLES[engine.manifest.library]} {trt.__version__}",
-            message_log(trt),
-        )
+        self.title = f"{TITLES[engine.manifest.library]} {trt.__version__}"
+        self._log = message_log(trt)
         self._check_fits()
         if engine.attention == "plugin":
             plugin.register(trt)
@@ -90,9 +88,8 @@ class _Plan:
         context = self._plan.create_execution_context(settings)
         self._check(context is not None, "create an execution context")
         # Profiles go from the general to the specific, and the last that fits is the best.
-        if profile := max(
-            i for i, each in enumerate(manifest.profiles) if length <= each.max_length
-        ):
+        fitting = [i for i, each in enumerate(manifest.profiles) if length <= each.max_length]
+        if profile := fitting[-1]:
             context.set_optimization_profile_async(profile, self.device.stream)
         context.set_device_memory(self._scratch.address, self._scratch.n_bytes)
         for spec in io.inputs:

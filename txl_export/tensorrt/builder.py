@@ -83,10 +83,8 @@ class _Build:
         job, contract, weights = self.job, bundle.contract, Weights.of(bundle)
         plugin = PluginOptions(self.sm, job.in_place) if job.attention == "plugin" else None
         self.shapes = job.profile.shapes(contract, whole="whole" in job.parts)
-        self.plugin_layers, path = (
-            contract.config.n_layers * bool(plugin),
-            bundle.path(files.WEIGHTS),
-        )
+        self.plugin_layers = contract.config.n_layers if plugin else 0
+        path = bundle.path(files.WEIGHTS)
         facts: dict[str, Any] = {"graph_id": bundle.graph_id, "precision": contract.precision}
         if "whole" in job.parts:
             facts["inputs"], facts["outputs"] = manifest.whole_io(contract)

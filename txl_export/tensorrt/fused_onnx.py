@@ -33,29 +33,25 @@ class FusedOnnx:
             )
         self.operators = {node: _attention_of(node) for node in nodes}
         self.d_head = max(spec.d_head for spec in self.operators.values())
-        self.precision = (
-            self.operators[nodes[0]].dtype.replace("bfloat", "bf").replace("float", "fp")
-        )
+        dtype = self.operators[nodes[0]].dtype
+        self.precision = dtype.replace("bfloat", "bf").replace("float", "fp")
         self.sample: dict[str, list[int]] = json.loads(model.metadata_props[SAMPLE_SHAPES])
         given = [value for value in model.graph.inputs if value.name in self.sample]
         self._batch = (given[0].shape or [None])[0]
-        self.inputs, self.outputs = (
-            [*map(self._spec, side)] for side in (given, model.graph.outputs)
-        )
+        self.inputs = [self._spec(value) for value in given]
+        self.outputs = [self._spec(value) for value in model.graph.outputs]
 
     def shapes(self, profile: BuildProfile) -> Shapes:
         """By default, lengths run from an eighth of the sample's longest to four times it."""
         axes = (zip(spec.shape, self.sample[spec.name], strict=True) for spec in self.inputs)
-        best = profile.opt_length or max(
-            (n for each in axes for a, n in each if a == LENGTH), default=1
-        )
+        lengths = [n for each in axes for axis, n in each if axis == LENGTH]
+        best = profile.opt_length or max(lengths, default=1)
         most = profile.max_length or 4 * best
         least = profile.min_length or max(1, min(best, most) // 8)
         if least > most:
             raise InputError(f"min_length is {least}, over max_length of {most}; raise max_length")
-        return Shapes(
-            profile.opt_batch, profile.max_batch, max(least, min(best, most)), most, least
-        )
+        best = max(least, min(best, most))
+        return Shapes(profile.opt_batch, profile.max_batch, best, most, least)
 
     def graph(self, sm: int) -> bytes:
         """Returns it with each operator as the plugin, and no portable body to fall back on."""
@@ -69,13 +65,9 @@ class FusedOnnx:
         return ir.to_proto(self._model).SerializeToString()
 
     def _spec(self, value: ir.Value) -> TensorSpec:
-        axes = (
-            n if isinstance(n, int) else BATCH if n == self._batch else LENGTH
-            for n in value.shape or ()
-        )
-        return TensorSpec(
-            str(value.name), value.dtype.numpy().name if value.dtype else "", tuple(axes)
-        )
+        free, dtype = {self._batch: BATCH}, value.dtype.numpy().name if value.dtype else ""
+        axes = (n if isinstance(n, int) else free.get(n, LENGTH) for n in value.shape or ())
+        return TensorSpec(str(value.name), dtype, tuple(axes))
 
 
 def _attention_of(node: ir.Node) -> AttentionSpec:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, replace
+from functools import partial
 
 from txl_export.backends.cuda.pool import HIDDEN, SLOTS, TARGETS
 from txl_export.backends.cuda.weights import is_quantized, padded, position_tables
@@ -30,13 +30,9 @@ class PluginOptions:
 def whole_graph(contract: Contract, weights: Weights, plugin: PluginOptions | None = None) -> bytes:
     """Returns model.onnx's function, with losses. With `plugin`, that does the attention."""
     builder, (taken, given) = TensorRtBuilder(is_quantized(contract)), whole_io(contract)
-    inputs, kinds = {spec.name: builder.input(spec) for spec in taken}, []
-    if plugin:
-        kinds = [
-            functools.partial(kind, plugin)
-            for kind in (_PluginAttention, _PluginAttention.within_segment)
-        ]
-    outputs = model_outputs(contract, inputs, weights, *kinds)
+    inputs = {spec.name: builder.input(spec) for spec in taken}
+    kinds = (_PluginAttention, _PluginAttention.within_segment) if plugin else ()
+    outputs = model_outputs(contract, inputs, weights, *(partial(kind, plugin) for kind in kinds))
     if TARGETS in inputs:
         picked = outputs["log_probs"].op("GatherElements", inputs[TARGETS].unsqueeze(2), axis=2)
         outputs[NLL] = picked.op("Squeeze", [2]).op("Neg")

@@ -40,9 +40,8 @@ class TensorRtBuilder(PortableBuilder):
         """Adds the attention operator as our plugin, and returns its outputs."""
         inputs = [operands[name].to(onnx_type(dtype)) for name, dtype in spec.inputs.items()]
         values = [self.value(each.operand) for each in inputs]
-        outputs = self.node(
-            NAME, values, plugin_attributes(spec, sm, in_place), NAMESPACE, len(spec.outputs)
-        )
+        attributes = plugin_attributes(spec, sm, in_place)
+        outputs = self.node(NAME, values, attributes, NAMESPACE, len(spec.outputs))
         symbols = (Symbol(self, value, onnx_type(spec.dtype)) for value in outputs)
         return dict(zip(spec.outputs, symbols, strict=True))
 
@@ -91,9 +90,8 @@ class TensorRtBuilder(PortableBuilder):
         matrix = self.op("DequantizeLinear", integers, self.constant(scales), **layout)
 
         x = Symbol(self, rows, FLOAT).to(_HALF)
-        y = (x.op("Pad", [0, 0, 0, more_inputs]) if more_inputs else x) @ Symbol(
-            self, matrix, _HALF
-        )
+        x = x.op("Pad", [0, 0, 0, more_inputs]) if more_inputs else x
+        y = x @ Symbol(self, matrix, _HALF)
         return self.value((y.slice(1, 0, outputs) if more_outputs else y).to(FLOAT).operand)
 
     def _changed(self, entry: TensorEntry, values: Any) -> ir.Value:

@@ -53,26 +53,24 @@ class BodyLayout:
 
     def __init__(self, contract: Contract, weights: Weights, attention: str) -> None:
         self.contract = own = ring_contract(contract)
-        self.has_slots = attention == "plugin"
+        self.has_slots, dtype = attention == "plugin", own.memory_dtype
         self.capacity = own.capacity if self.has_slots else self.read_only_capacity(own)
         # The embedding's tables are inputs, so that the head can share them.
         self.tables = {k: w for k, w in weights.shared.items() if k.startswith("embed_table_")}
         tables = [
-            TensorSpec(
-                name, "int8" if w.scales else own.memory_dtype, (w.shape[0], padded(w.shape[1]))
-            )
-            for name, w in self.tables.items()
+            TensorSpec(k, "int8" if w.scales else dtype, (w.shape[0], padded(w.shape[1])))
+            for k, w in self.tables.items()
         ]
         shape: tuple[int | str, ...]
         shape = STREAMS if self.has_slots else BATCH, *own.memory_shape(self.capacity)
-        rings = [TensorSpec(name, own.memory_dtype, shape) for name in own.memory_names]
+        rings = [TensorSpec(name, dtype, shape) for name in own.memory_names]
         self.step_inputs = step_inputs(own, slots=self.has_slots)
         self.inputs = [*self.step_inputs, *rings, *tables]
         if self.has_slots:
             written = [replace(ring, name=NEW + ring.name) for ring in rings]
         else:
             states = len(rings), BATCH, LENGTH, math.prod(own.memory_shape(1))
-            written = [TensorSpec(STATES, own.memory_dtype, states)]
+            written = [TensorSpec(STATES, dtype, states)]
         self.outputs = [hidden_output(own), *written]
 
     @staticmethod

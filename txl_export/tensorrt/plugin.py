@@ -74,10 +74,8 @@ def register(trt: Any) -> Any:
 
         def supports_format_combination(self, position: int, tensors: Any, n_inputs: int) -> bool:
             index = position if position < n_inputs else self._like[position - n_inputs]
-            dtype, tensor = (
-                _DTYPE_NAMES[[*self.program.inputs.values()][index]],
-                tensors[position].desc,
-            )
+            dtype = _DTYPE_NAMES[list(self.program.inputs.values())[index]]
+            tensor = tensors[position].desc
             return tensor.format == trt.TensorFormat.LINEAR and tensor.type == getattr(trt, dtype)
 
         def get_aliased_input(self, output: int) -> int:
@@ -112,15 +110,10 @@ def register(trt: Any) -> Any:
             workspace: int,
             stream: int,
         ) -> None:
-            program = self.program
-            addresses = dict(
-                zip([*program.inputs, *program.outputs], [*inputs, *outputs], strict=True)
-            )
-            shapes = {
-                name: tuple(each.dims)
-                for name, each in zip(program.inputs, input_descs, strict=True)
-            }
-            program.enqueue(addresses, shapes, workspace, stream)
+            names = [*self.program.inputs, *self.program.outputs]
+            addresses = dict(zip(names, [*inputs, *outputs], strict=True))
+            shapes = dict(zip(names, (tuple(each.dims) for each in input_descs), strict=False))
+            self.program.enqueue(addresses, shapes, workspace, stream)
 
     class Creator(trt.IPluginCreatorV3One):
         def __init__(self) -> None:

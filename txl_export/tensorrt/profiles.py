@@ -65,9 +65,8 @@ class BuildProfile:
         if self.min_length or self.max_length:
             raise InputError("a bundle sets its own lengths; export it with --max-segment-len")
         batches = self.opt_batch, max(self.max_batch, PARITY_BATCH)
-        _check_volume(
-            contract if whole else dataclasses.replace(contract, output="hidden"), batches[1]
-        )
+        built = contract if whole else dataclasses.replace(contract, output="hidden")
+        _check_volume(built, batches[1])
         longest = contract.max_segment_len
         general = Shapes(*batches, contract.check_segment_len(self.opt_length), longest)
         if self.one_token_profile and general.opt_length > 1:

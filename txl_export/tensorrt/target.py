@@ -53,11 +53,8 @@ def choose_target(library: str | None, sm: int | None) -> Target:
             "build on the target, or give --library rtx"
         )
     if name == RTX and sm is not None and sm not in RTX_CHIPS:
-        remedy = (
-            "give --library tensorrt"
-            if local
-            else f"give one of {', '.join(map(str, RTX_CHIPS))}, or build on that GPU with TensorRT"
-        )
+        others = f"one of {', '.join(map(str, RTX_CHIPS))}, or build on that GPU with TensorRT"
+        remedy = f"give {'--library tensorrt' if local else others}"
         raise InputError(f"TensorRT-RTX doesn't build for SM {sm}; {remedy}")
     needs = "building an engine" if local else "building an engine without its GPU"
     if name not in present:
@@ -100,6 +97,6 @@ def choose_attentions(
         return ["plugin"], []
     if reason is None and target.gpu is None:
         reason = "choosing the plugin takes a timing on the target GPU"
-    return (
-        (["native"], [f"Attention is native: {reason}."]) if reason else (["native", "plugin"], [])
-    )
+    if reason:
+        return ["native"], [f"Attention is native: {reason}."]
+    return ["native", "plugin"], []

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import shlex
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,12 +91,9 @@ def build_engine(
     check_choice("parts", parts, PARTS)
     target = choose_target(library, profile.sm if sm is None else check_range("sm", sm, 70, 999))
     source, precision, why_no_plugin = _opened(bundle, target.sm)
-    needs_plugin = (
-        "a fused ONNX file" if isinstance(source, Path) else plugin_library and "--plugin-library"
-    )
-    attentions, notes = choose_attentions(
-        attention, precision, target, why_no_plugin, needs_plugin or None
-    )
+    needs_plugin = "--plugin-library" if plugin_library else None
+    needs_plugin = "a fused ONNX file" if isinstance(source, Path) else needs_plugin
+    attentions, notes = choose_attentions(attention, precision, target, why_no_plugin, needs_plugin)
     wanted = ("whole", "body") if parts == "all" else (parts,)
     if "body" in wanted and (reason := why_no_kernels(target.sm)):
         if parts == "body":
@@ -126,19 +122,14 @@ def build_engine(
             trials = [_build_and_try(job, progress, alone=len(jobs) == 1) for job in jobs]
             best = _fastest(trials)
             kept, verification = best.attention, f"on {target.gpu}: {best.summary}"
-            notes += [
-                f"{t.attention.title()} attention was dropped: {t.summary}"
-                for t in trials
-                if not t.passed
-            ]
+            failed = [trial for trial in trials if not trial.passed]
+            notes += [f"{t.attention.title()} attention was dropped: {t.summary}" for t in failed]
         manifest = Engine(draft / kept).manifest
         for name in manifest.file_names:
             (draft / kept / name).rename(draft / name)
         for job in jobs:
             shutil.rmtree(job.folder)
-        Engine.seal(
-            draft, dataclasses.replace(manifest, verified=bool(trials), verification=verification)
-        )
+        Engine.seal(draft, replace(manifest, verified=bool(trials), verification=verification))
     return BuildResult(Engine(output), trials, notes, command, time.perf_counter() - started)
 
 
@@ -149,9 +140,8 @@ def _opened(
     require("onnx_ir", "building an engine", "onnx onnx-ir")
     if not isinstance(given, Bundle):
         path = Path(given)
-        if path.suffix == ".onnx" and not (
-            path.name == files.MODEL and (path.parent / files.MANIFEST).exists()
-        ):
+        in_bundle = path.name == files.MODEL and (path.parent / files.MANIFEST).exists()
+        if path.suffix == ".onnx" and not in_bundle:
             from txl_export.tensorrt.fused_onnx import FusedOnnx
 
             model = FusedOnnx(path)

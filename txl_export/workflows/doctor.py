@@ -146,9 +146,9 @@ def _cuda_provider_remedy(cuda_12: bool) -> str:
 def _torch_remedy(cuda_12: bool) -> str:
     if libraries.is_jetson():
         return "install NVIDIA's PyTorch for this JetPack"
-    return (
-        "install PyTorch's build for CUDA 12" if cuda_12 else "pip install --force-reinstall torch"
-    )
+    if cuda_12:
+        return "install PyTorch's build for CUDA 12"
+    return "pip install --force-reinstall torch"
 
 
 def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:
@@ -204,12 +204,9 @@ def fused_library() -> str | None:
     try:
         binding.library()
     except UnavailableError as error:
-        built = binding.library_path().exists()
-        return (
-            f"its library can't be loaded ({error.__cause__})"
-            if built
-            else "its library wasn't built"
-        )
+        if binding.library_path().exists():
+            return f"its library can't be loaded ({error.__cause__})"
+        return "its library wasn't built"
     return None
 
 

@@ -38,9 +38,8 @@ class FusedCudaBackend(Backend):
 
     def __init__(self, model: Bundle | tuple[Contract, Weights]) -> None:
         device = Device()
-        contract, stored = (
-            (model.contract, Weights.of(model)) if isinstance(model, Bundle) else model
-        )
+        contract = model.contract if isinstance(model, Bundle) else model[0]
+        stored = Weights.of(model) if isinstance(model, Bundle) else model[1]
         sm, self.contract, self.device = device.gpu.sm, contract, device.gpu.name
         reason = why_no_attention(contract.config.d_head, sm)
         if contract.precision == "bf16" and sm < AMPERE:
@@ -239,9 +238,7 @@ class _Forward:
             return self._rows("input")
         count = self._batch * self._length
         every = self._rows("inputs", count=count * (self._config.n_layers + 1))
-        return replace(
-            every, buffer=every.buffer.part(4 * index * count * every.pitch), count=count
-        )
+        return Rows(every.buffer.part(4 * index * count * every.pitch), count, every.width)
 
     def _rows(self, role: str, width: int = 0, dtype: str = "float32", count: int = 0) -> Rows:
         width, count = width or self._config.d_model, count or self._batch * self._length

@@ -141,12 +141,11 @@ class Device:
         self._spare: defaultdict[int, list[Buffer]] = defaultdict(list)
         with self.in_use():
             flags = driver().CUstream_flags.CU_STREAM_NON_BLOCKING.value
-            self.stream = int(
-                self._owned_by(self, "cuStreamDestroy", call("cuStreamCreate", flags))
-            )
-            self._events = [
-                self._owned_by(self, "cuEventDestroy", call("cuEventCreate", 0)) for _ in range(2)
-            ]
+            self.stream = int(call("cuStreamCreate", flags))
+            self._events = [call("cuEventCreate", 0) for _ in range(2)]
+        self._free_with(self, "cuStreamDestroy", self.stream)
+        for event in self._events:
+            self._free_with(self, "cuEventDestroy", event)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -157,7 +156,7 @@ class Device:
     def allocate(self, n_bytes: int) -> Buffer:
         """Returns zeros."""
         buffer = Buffer(int(call("cuMemAlloc", max(n_bytes, 1))), n_bytes)
-        self._owned_by(buffer, "cuMemFree", buffer.address)
+        self._free_with(buffer, "cuMemFree", buffer.address)
         self.zero(buffer)
         return buffer
 
@@ -247,13 +246,12 @@ class Device:
         executable = call("cuGraphInstantiate", graph, 0)
         call("cuGraphDestroy", graph)
         replay = functools.partial(call, "cuGraphLaunch", executable, self.stream)
-        self._owned_by(replay, "cuGraphExecDestroy", executable)
+        self._free_with(replay, "cuGraphExecDestroy", executable)
         return replay
 
-    def _owned_by(self, owner: object, destroy: str, handle: Any) -> Any:
+    def _free_with(self, owner: object, destroy: str, handle: Any) -> None:
         """Frees a handle when its owner goes. At exit the driver frees everything itself."""
         weakref.finalize(owner, _release, self._context, destroy, handle).atexit = False
-        return handle
 
 
 @contextmanager

@@ -78,14 +78,9 @@ def head_kernels(contract: Contract, norms: bool = False) -> dict[str, KernelSpe
 
     def logits(rows: int, **absent: None) -> KernelSpec:
         fixed = {"FLOAT": dtype, "QUANTIZED": weights.is_quantized(contract), **absent}
-        tiles, norm = weights.product_tiles(dtype, rows, WIDE), norms and not projects
-        return KernelSpec.of(
-            "head.cluster_logits",
-            *tiles,
-            unaligned=["out_pitch"],
-            norm="float32" if norm else None,
-            **fixed,
-        )
+        fixed["norm"] = "float32" if norms and not projects else None
+        tiles = weights.product_tiles(dtype, rows, WIDE)
+        return KernelSpec.of("head.cluster_logits", *tiles, unaligned=["out_pitch"], **fixed)
 
     kernels = {f"targets {rows}": logits(rows, requests=None) for rows in (NARROW, WIDE)}
     kernels |= {"logits": logits(NARROW, targets=None), "losses": KernelSpec.of("head.row_losses")}
@@ -126,9 +121,8 @@ class DeviceHead(Head):
 
     def upload(self, hidden: Floats) -> DeviceVectors:
         with self._device.in_use():
-            return DeviceVectors.of(
-                self._device, Rows(self._device.send(pad(hidden)), *hidden.shape)
-            )
+            rows = Rows(self._device.send(pad(hidden)), *hidden.shape)
+        return DeviceVectors.of(self._device, rows)
 
     def join(self, parts: Sequence[DeviceVectors]) -> DeviceVectors:
         if len({part.norm for part in parts}) > 1:  # as when a restored stream joins others

@@ -203,9 +203,8 @@ class DevicePool(Pool, ABC):
                     self.rings.gather(step.slots[rows], batch)
                 homes = np.array([self.rings.row_of[slot] for slot in step.slots[rows]])
                 order = np.arange(len(homes)) if any_rows else homes
-                values = {name: array[rows] for name, array in sent.items()} | {
-                    SLOTS: homes[:, None]
-                }
+                values = {name: array[rows] for name, array in sent.items()}
+                values[SLOTS] = homes[:, None]
                 outputs = self._graph(batch, padded_length).run(values, order)
                 for result, own in zip(results, outputs, strict=True):
                     device.copy(result.part(own.n_bytes // batch * rows.start), own)

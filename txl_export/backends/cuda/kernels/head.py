@@ -145,11 +145,11 @@ def normalizer(summaries, splits):
 
 
 @triton.jit
-def cluster_masses(found, sharpness, parts, n_parts, splits):
-    """Returns three things by part, each measured from the shortlist's greatest logit.
+def weigh(found, sharpness, parts, n_parts, splits):
+    """Returns the shortlist's greatest logit, and two vectors by part that are measured from it.
 
-    They are that logit, each tail's total, and the log of the shortlist's tempered mass beside a
-    bound on each tail's.
+    One has each tail's total. The other has the log of the shortlist's tempered mass, and a bound
+    on that of each tail.
     """
     summaries, row_logits = found
     index = tl.arange(0, MAX_PARTS)
@@ -172,7 +172,7 @@ def element(vector, index):
 def _may_need(index, found, request, parts, n_parts, splits):
     """Returns whether a row's token may depend on this tail. In doubt, it does."""
     sharpness, top_k, top_p = tl.load(request), tl.load(request + 1), tl.load(request + 2)
-    _, totals, masses = cluster_masses(found, sharpness, parts, n_parts, splits)
+    _, totals, masses = weigh(found, sharpness, parts, n_parts, splits)
     shares = tl.exp(masses - tl.max(masses, 0))
     stays = tl.load(request + 3) * tl.sum(shares, 0) < 0.999 * element(shares, SHORTLIST)
     is_plain, is_beaten = (top_k == 0) & (top_p == 1), element(totals, index) < 0

@@ -233,9 +233,8 @@ def _embedded(rows, wanted, FLOAT: tl.constexpr, TILE: tl.constexpr):
     if projection == 0:
         found = _inputs(rows, mine, n, depth).to(tl.float32)
     else:
-        found = _times(
-            rows, mine, pointer(projection, FLOAT), tl.minimum(n, pitch - 1), depth, TILE
-        )
+        matrix = pointer(projection, FLOAT)
+        found = _times(rows, mine, matrix, tl.minimum(n, pitch - 1), depth, TILE)
     return found
 
 

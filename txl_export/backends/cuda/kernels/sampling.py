@@ -38,18 +38,12 @@ def sample(
     count and the best log-probability, and each later one a candidate's gap and its id.
     """
     row, index = tl.program_id(0), tl.arange(0, MAX_PARTS)
-    request, summaries = (
-        requests + row * head.request_size(n_parts),
-        summaries + row * n_parts * splits * 3,
-    )
-    logits, pairs = (
-        logits + row.to(tl.int64) * out_pitch,
-        candidates + row.to(tl.int64) * out_pitch * 2,
-    )
+    request = requests + row * head.request_size(n_parts)
+    summaries += row * n_parts * splits * 3
+    logits += row.to(tl.int64) * out_pitch
+    pairs = candidates + row.to(tl.int64) * out_pitch * 2
     sharpness, top_k, top_p = tl.load(request), tl.load(request + 1), tl.load(request + 2)
-    origin, totals, masses = head.cluster_masses(
-        (summaries, logits), sharpness, parts, n_parts, splits
-    )
+    origin, totals, masses = head.weigh((summaries, logits), sharpness, parts, n_parts, splits)
 
     # For each cluster: its greatest logit, that token's log-probability less the shortlist's best,
     # and the log of its tempered mass in units of that token's. A skipped tail has no tokens.
@@ -71,7 +65,7 @@ def sample(
             at, uniform = _choose_cluster(masses, exact, request + 3, n_parts)
             _, _, _, first_id, count, _, _ = part(parts, at)
             target, peak = uniform * tl.exp(element(log_masses, at)), element(peaks, at)
-            token = first_id + _draw(logits + first_id, count, peak, sharpness, target)
+            token = first_id + _pick(logits + first_id, count, peak, sharpness, target)
         else:
             best = tl.max(tops, 0)
             mass = tl.sum(tl.exp((tops - best) * sharpness + log_masses), 0)
@@ -84,13 +78,13 @@ def sample(
             tl.store(pairs, count.to(tl.float32))
             tl.store(pairs + 1, origin + best - check)
             tl.debug_barrier()
-            token = _draw_ranked(pairs + 2, count, widest, mass, request)
+            token = _pick_ranked(pairs + 2, count, widest, mass, request)
     tl.store(tokens + row, token.to(tl.int64))
 
 
 @triton.jit
 def _choose_cluster(masses, exact, uniforms, n_parts):
-    """Returns a part, and the uniform for the draw within it, as `Clusters._sample_by_cluster`."""
+    """Returns a part, and the uniform that picks within it, as `backends.sampling` does."""
     index, at, used = tl.arange(0, masses.shape[0]), SHORTLIST + 0 * n_parts, 0
     is_known, choosing = index == SHORTLIST, n_parts > SHORTLIST + 1
     while choosing:
@@ -106,7 +100,7 @@ def _choose_cluster(masses, exact, uniforms, n_parts):
 
 
 @triton.jit
-def _draw(logits, n, peak, sharpness, target):
+def _pick(logits, n, peak, sharpness, target):
     """Returns the index at which the tempered weights, in order, pass the target."""
     first, found, last, before = 0, n, 0, 0.0
     while (first < n) & (found == n):
@@ -123,9 +117,8 @@ def _draw(logits, n, peak, sharpness, target):
 def _bound_on_top_k(summaries, splits, origin, top_k):
     """Returns a gap below the shortlist's best within which k of its splits have their own best."""
     split = tl.arange(0, MAX_SPLITS)
-    gaps = origin - tl.load(
-        summaries + (SHORTLIST * splits + split) * 3, split < splits, head.NO_LOGIT
-    )
+    peaks = summaries + (SHORTLIST * splits + split) * 3
+    gaps = origin - tl.load(peaks, split < splits, head.NO_LOGIT)
     low, high = 0.0, 64.0
     for _ in range(10):
         middle = (low + high) / 2
@@ -157,7 +150,7 @@ def _collect(logits, clusters, limit, pairs):
 
 
 @triton.jit
-def _draw_ranked(pairs, n, gap, mass, request):
+def _pick_ranked(pairs, n, gap, mass, request):
     """Cuts the candidates by count and then by mass, and returns the one that the uniform falls on.
 
     Each of the three is a cut, which keeps the tokens within `gap` and the first `ties` at it.
