@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from benchmarks.kernel_cases import Case, assert_matches_formula, run
+from benchmarks.kernel_resources import resources_of
 from tests.simulator import SimulatedGpu
 from txl_export.backends.cuda.attention import Program
 from txl_export.backends.cuda.device import Device
@@ -40,6 +41,7 @@ def shortened(case, length):
 def check(case, sm=86, multiprocessors=1, program=None, enqueue=None, rewrite=None, in_place=True):
     """Runs a case on a simulated GPU, holds it to the formula, and returns the GPU."""
     program, operands = program or Program.compile(case.spec, sm), case.operands()
+    assert [resources_of(k).spilled_bytes for k in (program.wide, program.narrow)] == [0, 0]
     with SimulatedGpu(sm, multiprocessors) as gpu:
         gpu.rewrite = rewrite or gpu.rewrite
         outputs = run(Device(), program, operands, enqueue, in_place)

@@ -154,7 +154,7 @@ def relative_attention(
             loaded = present[:, None] & in_head
             rows = _rows(key, key_ring, j, cursor, SPEC, STRIDES)
             k = tl.load(rows[:, None] + dims[None, :], loaded, 0.0)
-            scores = dot(q, tl.trans(k), scores) * LOG2_E
+            scores = _match(q, k, scores) * LOG2_E
             if score_bias is not None:
                 pairs = score_bias + (row * length + i)[:, None] * n_keys + (earlier + j)[None, :]
                 added = tl.load(pairs, (i < valid)[:, None] & (j < end)[None, :], 0.0)
@@ -216,6 +216,20 @@ def dot(a, b, sums):
 
 
 @triton.jit
+def _match(q, k, sums):
+    """Adds q @ k.T. Wide fp32 heads go a part to each warp, because all of q would spill."""
+    DEPTH: tl.constexpr = q.shape[1]
+    if q.dtype == tl.float32 and DEPTH > 64:
+        a = tl.reshape(q, q.shape[0], 8, DEPTH // 8).permute(1, 0, 2)
+        b = tl.reshape(k, k.shape[0], 8, DEPTH // 8).permute(1, 2, 0)
+        found = tl.sum(dot(a, b, None), 0)
+        found = found if sums is None else found + sums
+    else:
+        found = dot(q, tl.trans(k), sums)
+    return found
+
+
+@triton.jit
 def _store_mean(out, weighted, total, i, valid, length, D_HEAD: tl.constexpr):
     """Gives zeros for padding, and for a query that saw no key."""
     dims = tl.arange(0, weighted.shape[1])[None, :]
@@ -250,7 +264,7 @@ def _positions(q, table, rows, D_HEAD: tl.constexpr):
     positions, position_bias, last = table
     dims, rows = tl.arange(0, q.shape[1])[None, :], _within(rows, last)
     r = tl.load(positions + (rows * D_HEAD)[:, None] + dims, dims < D_HEAD, 0.0)
-    return dot(q, tl.trans(r), None) + tl.load(position_bias + rows).to(tl.float32)[None, :]
+    return _match(q, r, None) + tl.load(position_bias + rows).to(tl.float32)[None, :]
 
 
 @triton.jit
