@@ -53,10 +53,8 @@ def check_fits(what: str, n_bytes: int, remedy: str) -> None:
     caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     available = min([_machine_memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
     if n_bytes > available:
-        raise InputError(
-            f"{what} needs {n_bytes / 2**30:,.1f} GiB, and this process can have "
-            f"{available / 2**30:,.1f} GiB; {remedy}"
-        )
+        needed, most = (f"{size / 2**30:,.1f} GiB" for size in (n_bytes, available))
+        raise InputError(f"{what} needs {needed}, and this process can have {most}; {remedy}")
 
 
 @functools.cache

@@ -30,6 +30,5 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise PackageError(
-            f"{purpose} needs {module} ({error})", f"pip install {package or module}"
-        ) from error
+        problem = f"{purpose} needs {module} ({error})"
+        raise PackageError(problem, f"pip install {package or module}") from error

@@ -173,14 +173,14 @@ def test_eager_is_timed_on_a_bundle_whose_memory_has_its_form():
 
 
 def test_what_fails_loses_no_rows(bundle, monkeypatch):
-    honest = timing.time_backends
+    honest = timing.recurrent_loop
 
-    def fails_at_two(backends, batch, **options):
+    def fails_at_two(backend, batch, **options):
         if batch == 2:
             raise RuntimeError("no room")
-        return honest(backends, batch=batch, **options)
+        return honest(backend, batch=batch, **options)
 
-    monkeypatch.setattr(timing, "time_backends", fails_at_two)
+    monkeypatch.setattr(timing, "recurrent_loop", fails_at_two)
     flags = "--backend", "onnxruntime,tensorrt", "--batch", "1,2,3", "--csv", "a.csv", "--json"
     result = run("bench", bundle, *ONE_ROW, *flags, status=1)
     report = json.loads(result.stdout)
@@ -213,7 +213,7 @@ def test_what_fails_loses_no_rows(bundle, monkeypatch):
     ],
 )
 def test_bad_requests_are_refused_before_any_timing(bundle, text, flags, words, monkeypatch):
-    monkeypatch.setattr("txl_export.tasks.timing.time_backends", None)
+    monkeypatch.setattr("txl_export.tasks.timing.recurrent_loop", None)
     assert words in refusal("bench", bundle, *flags.split())
     assert list(Path().iterdir()) == [Path(text)]
 

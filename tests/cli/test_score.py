@@ -263,5 +263,7 @@ def test_the_authors_perplexity_and_prose_from_the_same_model():
     assert round(result["perplexity"], 3) == 341.602
     record = {"context": "The city was destroyed by the", "candidates": [" strom", " storm", ""]}
     assert document("score", "b", stdin=json_lines(record))["documents"][0]["text"] == " storm"
+    record["candidates"] = [" erthquake", " earthquake"]
+    assert document("score", "b", stdin=json_lines(record))["documents"][0]["best"] == 1
     text = document("generate", "b", "--prompt", "Good, but well-known.", "--seed", 0)["text"]
     assert not re.search(r"<unk>|@| [.,]", text)

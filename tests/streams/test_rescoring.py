@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.streams.models import after, text_model
-from txl_export import InputError
+from txl_export import InputError, score_files
 from txl_export.backends.pool import Pool
 
 ids = st.lists(st.integers(0, 49), max_size=20)
@@ -52,7 +52,13 @@ def test_bad_candidates(bad):
 def test_an_unknown_word_costs_what_one_rare_word_does():
     stream = after(text_model(), "the cat")
     (unknown,), (any_unknown,) = stream.score_candidates([" zebra", [1]])
-    assert unknown == pytest.approx(any_unknown + np.log(50))
+    assert unknown == pytest.approx(any_unknown + np.log(10**6))
+
+
+def test_files_may_be_given_by_their_paths(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"context": "the", "candidates": ["zebra", "cat"]}')
+    ((name, ranking),) = score_files(text_model().stream(), [path])
+    assert (name, ranking.text) == (f"{path}:1", "cat")
 
 
 def test_what_was_not_scored_cannot_win():

@@ -1,5 +1,7 @@
 """Time is counted in steps here, so nothing depends on the machine."""
 
+import cProfile
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -96,11 +98,14 @@ def test_a_job_that_fails_or_is_abandoned_leaves_alone_and_frees_its_slot():
     assert len(model.backend.pool) == slots
 
 
-def test_a_step_does_not_look_at_the_prompts_that_wait(monkeypatch):
-    looked, honest = [], scheduler._is_wanted
-    monkeypatch.setattr(scheduler, "_is_wanted", lambda job: looked.append(1) or honest(job))
-    text_model().complete([[2]] * 400, 2)
-    assert len(looked) < 4 * 400
+def test_the_work_of_complete_grows_in_proportion_to_the_prompts():
+    def calls(prompts):
+        with cProfile.Profile() as profile:
+            text_model().complete([[2]] * prompts, 1)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)
+    assert calls(1600) < 1.05 * 16 * calls(100)
 
 
 def test_a_step_samples_in_one_call_and_a_spoilt_stream_fails_alone(monkeypatch):

@@ -94,6 +94,12 @@ def test_a_period_is_split_off_prose_and_left_on_tokenised_words(text, expected)
     assert " ".join(words[i] for i in ids) == expected
 
 
+def test_single_quotes_are_split_off_either_end_of_a_word():
+    words = ["<unk>", "'", "the", "soldiers", "camp", "'s"]
+    ids = WordTokenizer(words).encode("\u2018the camp\u2019 soldiers' camp's")
+    assert " ".join(words[i] for i in ids) == "' the camp ' soldiers ' camp 's"
+
+
 def test_prose_is_read_as_the_penn_treebank_was_written():
     words = ["<eos>", "<unk>", "i", "do", "n't", "owe", "$", "n", "mr.", "third-quarter"]
     tokenizer = corpus_tokenizer(words, "ptb")

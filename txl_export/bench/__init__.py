@@ -1,7 +1,5 @@
 """Times a bundle over every combination of the settings that size a deployment."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import tempfile
@@ -79,19 +77,20 @@ def run_benchmark(
         report.text_tokens, report.text_id = len(ids) - 1, hashlib.sha256(ids.data).hexdigest()[:16]
         plan = replace(plan, text=ids)
     earlier = read_baseline(Path(plan.baseline), report, bool(plan.table)) if plan.baseline else {}
+    if plan.eager and not installed("torch"):
+        report.notes.append("PyTorch isn't installed, so there is no eager baseline.")
+        plan = replace(plan, eager=False)
     sweep = _Sweep(plan, report, progress)
     for precision, mem_len in product(plan.precisions, plan.mem_lens):
         sweep.time_form(bundle, {"precision": precision, "mem_len": mem_len})
     if not report.rows:
         raise report.untimed[0][1]
     report.compare(earlier)
-    unstable = any(row["unstable"] for row in report.rows)
-    remarks = {
-        "PyTorch isn't installed, so there is no eager baseline.": plan.eager > installed("torch"),
-        "The weights are random, which changes no timing.": bundle.manifest.source.random_weights,
-        "Some timings were unstable; stop other programs, or raise --steps.": unstable,
-    }
-    report.notes = list(dict.fromkeys([*report.notes, *filter(remarks.get, remarks)]))
+    if bundle.manifest.source.random_weights:
+        report.notes.append("The weights are random, which doesn't change the timings.")
+    if any(row["unstable"] for row in report.rows):
+        report.notes.append("Some timings were unstable; stop other programs, or raise --steps.")
+    report.notes = list(dict.fromkeys(report.notes))
     return report
 
 
@@ -119,9 +118,7 @@ def _checked(given: BenchOptions, bundle: Bundle) -> BenchOptions:
     timing.check_task(contract, plan.task)
     is_own_form = (plan.precisions, plan.mem_lens) == ([contract.precision], [config.mem_len])
     if plan.engine and not ("tensorrt" in plan.backends and is_own_form):
-        raise InputError(
-            "an engine has one precision and memory, on tensorrt; drop the other flags"
-        )
+        raise InputError("an engine has one backend, precision and memory; drop those flags")
     if plan.memory_precisions and "fused" not in plan.backends:
         raise InputError("--memory-precision is the fused backend's; give --backend fused")
     if plan.budget_ms is not None and not 0 < plan.budget_ms < math.inf:
@@ -170,9 +167,8 @@ class _Sweep:
         old = bundle.contract
         same: Any = {"max_segment_len": old.max_segment_len, "memory": old.memory}
         same |= {"input_kind": old.input, "output_kind": old.output}
-        same["tolerance"] = (
-            bundle.manifest.tolerance if form["precision"] == old.precision else None
-        )
+        if form["precision"] == old.precision:
+            same["tolerance"] = bundle.manifest.tolerance
         return export_bundle(source, folder, progress=self.progress, **form, **same).bundle
 
     def _time_backend(self, bundle: Bundle, row: BenchRow, loading: Any, quality: BenchRow) -> None:
@@ -195,14 +191,13 @@ class _Sweep:
         row |= {"precision": parity.precision, "memory_precision": backend.memory_precision}
         row |= {"parity": "passed" if parity.passed else "FAILED", "parity_summary": parity.summary}
         row |= {"parity_tolerance": parity.tolerance, "state_bytes": backend.pool.state_bytes}
-        rivals = [self._eager(model, row["threads"])] if plan.eager and installed("torch") else []
+        backends = [backend, self._eager(model, row["threads"])] if plan.eager else [backend]
         for batch, segment_len in product(plan.batches, plan.segment_lens):
             shape: Any = {"batch": batch, "segment_len": segment_len}
             with self._trying(row := row | shape):
                 progress = partial(self.progress, f"Timing {describe(row)}")
-                timings = timing.time_backends(
-                    [backend, *rivals], **shape, steps=plan.steps, task=plan.task, progress=progress
-                )
+                loops = [timing.recurrent_loop(b, **shape, task=plan.task) for b in backends]
+                timings = timing.time_steps(loops, plan.steps, progress)
                 # Now, so that a failed cold start doesn't cost the timing.
                 self.report.rows.append(timed := row | _figures(batch * segment_len, *timings))
                 if plan.cold_start:

@@ -1,7 +1,5 @@
 """A benchmark's results, what they come to beside a baseline or a budget, and their tables."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math

@@ -14,6 +14,7 @@ from txl_export.cli.options import PATH, CommaList, flag, valued
 from txl_export.cli.parity import sample_options, take_sample
 from txl_export.storage.atomic import new_file
 
+_MEMORY_TYPES = options.MEMORY_PRECISIONS
 _BACKENDS, _TASKS = CommaList(click.STRING, "name"), click.Choice(["score", "sample"])
 
 
@@ -28,7 +29,7 @@ def _listed(names: str, item: Any, text: str, default: object = "the bundle's") 
 @click.argument("other", required=False, metavar="[OTHER.onnx]")
 @flag("--backend backends", _BACKENDS, f"Any of {options.BACKENDS_HELP}.", "onnxruntime and fused")
 @_listed("--precision precisions", options.PRECISIONS, "Precisions, exported for the run")
-@_listed("--memory-precision memory_precisions", options.MEMORY_PRECISIONS, "The fused memory")
+@_listed("--memory-precision memory_precisions", _MEMORY_TYPES, "Fused memories", "by precision")
 @_listed("--mem-len mem_lens", options.MEM_LEN, "Memory lengths, exported for the run")
 @_listed("--batch batches", options.BATCH, "Streams in each step", 1)
 @_listed("--segment-len segment_lens", options.SEGMENT_LEN, "Tokens a step", "the bundle's, and 1")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import txl_export as txl
 from txl_export.cli.options import PATH, flag, refuse
@@ -53,11 +54,9 @@ def compare_two_models(first: Path, second: str | None, allowed: str, **given: A
     inputs = context.params["inputs"]
     refuse(not (second and inputs), "To compare two ONNX models, give both files, and --inputs.")
     for option in (each for each in context.command.params if isinstance(each, click.Option)):
-        source, name = context.get_parameter_source(str(option.name)), option.opts[0]
-        if name not in ("--inputs", "--json", *allowed.split()):
-            refuse(
-                source != click.core.ParameterSource.DEFAULT, f"{name} is for a bundle; drop it."
-            )
+        is_given = context.get_parameter_source(str(option.name)) != ParameterSource.DEFAULT
+        if is_given and option.opts[0] not in ("--inputs", "--json", *allowed.split()):
+            raise click.UsageError(f"{option.opts[0]} is for a bundle; drop it.")
     with stages() as progress:
         report = txl.benchmark_models(first, str(second), inputs, progress=progress, **given)
     found = report.to_dict()

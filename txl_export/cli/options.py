@@ -83,6 +83,7 @@ def _parse_settings(ctx: Any, param: Any, values: Sequence[str]) -> Mapping[str,
 MEM_LEN, SEGMENT_LEN = Bounded(0, limits.MAX_MEM_LEN), Bounded(1, limits.MAX_SEGMENT_LEN)
 BATCH, THREADS = Bounded(1, limits.MAX_BATCH), Bounded(1, limits.MAX_THREADS)
 _CORPORA = "wt103, ptb, lm1b, enwik8, text8, characters, tokens, events or commu"
+_NEGATED = {"callback": lambda ctx, param, given: not given}
 _SET = {"multiple": True, "callback": _parse_settings}
 
 bundle_argument = click.argument("bundle", type=PATH)
@@ -119,13 +120,7 @@ stream_options = combined(
 checkpoint_options = combined(
     flag("--vocab", PATH, "The vocabulary, if it isn't beside the checkpoint."),
     flag("--corpus", "NAME", f"How text becomes tokens: {_CORPORA}."),
-    click.option(
-        "--ids-only",
-        "with_tokenizer",
-        is_flag=True,
-        callback=lambda ctx, param, given: not given,
-        help="Read no vocabulary; the bundle takes ids only.",
-    ),
+    flag("--ids-only with_tokenizer", bool, "Read no vocabulary, and take only ids.", **_NEGATED),
     flag("--map name_map", PATH, "A JSON map of a fork's tensor names."),
     flag("--config", PATH, "A JSON config, for a bare state dict."),
     flag("--set overrides", "KEY=VALUE", "A setting, such as activation=gelu. Repeatable.", **_SET),

@@ -106,13 +106,9 @@ def _candidate_rows(ranking: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _summary(model: txl.Model, total: txl.Score) -> dict[str, Any]:
-    config = model.bundle.contract.config
-    return total.to_dict() | {
-        "segment_len": model.segment_len,
-        **{name: getattr(config, name) for name in ("mem_len", "clamp_len", "same_length")},
-        "backend": model.backend.name,
-        "random_weights": model.bundle.manifest.source.random_weights,
-    }
+    lengths = options.take(model.bundle.contract.config.to_dict(), "mem_len clamp_len same_length")
+    ran = {"segment_len": model.segment_len, **lengths, "backend": model.backend.name}
+    return total.to_dict() | ran | {"random_weights": model.bundle.manifest.source.random_weights}
 
 
 def _label(key: str) -> str:

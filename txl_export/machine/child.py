@@ -1,7 +1,5 @@
 """Runs a function in a new process: for libraries that can abort or hang, and for cold starts."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import signal

@@ -9,19 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import numpy as np
 
+import txl_export as txl
 from txl_export.backends import Backend
 from txl_export.bundle import Contract
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
 from txl_export.model import Activation, ModelConfig, weight_table
 from txl_export.parity.against import OwnOutputs
-
-if TYPE_CHECKING:
-    from txl_export.checkpoints import Checkpoint
 
 Changes = dict[str, Any]
 
@@ -74,7 +72,7 @@ class Agreement:
 
 
 def judge_reference(
-    checkpoint: Checkpoint, contract: Contract, own: OwnOutputs, *, search: bool = True
+    checkpoint: txl.Checkpoint, contract: Contract, own: OwnOutputs, *, search: bool = True
 ) -> Agreement:
     """Runs in fp32, whatever the bundle's precision, so that rounding can't hide a wrong setting."""
     from txl_export.model.reference import TransformerXL

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import txl_export as txl
 from txl_export.backends import Backend
 from txl_export.backends.cpu.backend import why_unavailable
 from txl_export.backends.source import at_lengths_of, load_source
@@ -34,9 +35,6 @@ from txl_export.streams.inputs import Piece
 from txl_export.streams.registry import open_backend
 from txl_export.tasks import TableComparison, compare_on_table
 
-if TYPE_CHECKING:
-    from txl_export.checkpoints import Checkpoint
-
 Location = str | os.PathLike[str]
 
 
@@ -51,15 +49,14 @@ class Table:
     def compare(self, model: Model, checkpoint: Location | None, **more: Any) -> TableComparison:
         """Returns how the model's results differ from those of the fp32 reference."""
         exact = load(model.bundle, "eager", checkpoint=checkpoint)
-        return compare_on_table(
-            model, exact, self.path, field=self.column, label=self.label, **more
-        )
+        more |= {"field": self.column, "label": self.label}
+        return compare_on_table(model, exact, self.path, **more)
 
 
 def check_parity(
     bundle: Bundle | Location,
     backend: Backend | str | None = None,
-    checkpoint: Checkpoint | Location | None = None,
+    checkpoint: txl.Checkpoint | Location | None = None,
     *,
     reference: Literal["auto", "eager", "recorded"] = "auto",
     ids: Piece | Path | None = None,
@@ -141,7 +138,7 @@ class _Checker:
     """Holds what the checks of all a bundle's backends share."""
 
     bundle: Bundle
-    loaded: Checkpoint | None  # None stands for the recording
+    loaded: txl.Checkpoint | None  # None stands for the recording
     detail: str
     scenario: Scenario
     own: OwnOutputs | None
@@ -206,10 +203,7 @@ class _Checker:
                 }
                 report.failure = Failure.at(backend, likely, found.worst_segment, **miss)
         else:
-            report.notes.append(
-                "This recording has no likely text, so at this precision only gross faults show. "
-                "PyTorch and the checkpoint, or a new export, allow the full check."
-            )
+            report.notes.append("This recording has no likely text, so only gross faults show.")
         return report
 
 
@@ -224,8 +218,8 @@ def _files_run_by(backend: Backend) -> list[str]:
 
 
 def _find_reference(
-    bundle: Bundle, checkpoint: Checkpoint | Location | None, reference: str
-) -> tuple[Checkpoint | None, str]:
+    bundle: Bundle, checkpoint: txl.Checkpoint | Location | None, reference: str
+) -> tuple[txl.Checkpoint | None, str]:
     """Returns the checkpoint at the bundle's lengths or None for the recording, and which in words."""
     if not isinstance(checkpoint, str | os.PathLike | None):
         return at_lengths_of(bundle, checkpoint), f"PyTorch on {checkpoint.source}"

@@ -203,9 +203,8 @@ def compare_segments(
                     failure = Failure.at(backend, scenario, index, reference=expected, **miss)
         results.append(SegmentResult(index, segment.lengths.tolist(), drift, one_step))
         progress(index + 1, len(scenario.lengths))
-    theirs, ours = (
-        [None] * 2 if expected.nll is None else (losses / scenario.lengths.sum()).tolist()
-    )
+    means = (losses / scenario.lengths.sum()).tolist()
+    theirs, ours = (None, None) if expected.nll is None else means
     return {"segments": results, "failure": failure, "reference_nll": theirs, "backend_nll": ours}
 
 
@@ -214,9 +213,8 @@ def by_layer(contract: Contract, memory: Memory, features: Ints | None = None) -
     layers = memory.tensors
     if contract.memory == "kv":
         pairs = (np.concatenate(layers[i : i + 2]) for i in range(0, len(layers), 2))
-        layers = [
-            pair.swapaxes(0, 1).reshape(-1, 2 * contract.config.d_attention) for pair in pairs
-        ]
+        width = 2 * contract.config.d_attention
+        layers = [pair.swapaxes(0, 1).reshape(-1, width) for pair in pairs]
     return layers if features is None else [layer[:, features] for layer in layers]
 
 

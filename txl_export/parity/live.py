@@ -141,7 +141,8 @@ def _with_rounded_weights(model: TransformerXL, precision: str) -> TransformerXL
     for table in range(len(config.tables)):
         sizes = [len(ids) for i, ids in enumerate(config.clusters) if config.table_of(i) == table]
         for name in {f"embedding.tables.{table}", f"softmax.tables.{table}"} & weights.keys():
-            weights[name] = torch.cat([_through_table(part) for part in weights[name].split(sizes)])
+            parts, fewest = weights[name].split(sizes), quantization.SMALLEST_QUANTIZED_TABLE
+            weights[name] = torch.cat([p if len(p) < fewest else _through_int8(p) for p in parts])
     return TransformerXL.from_weights(config, weights)
 
 
@@ -156,10 +157,6 @@ def _through_int4(matrix: Tensor) -> Tensor:
     nibbles = torch.stack([packed & 15, packed >> 4], dim=1).to(torch.int8)
     blocks = ((nibbles + 8) % 16 - 8).view(len(scales), -1, len(matrix)) * scales[:, None]
     return blocks.flatten(0, 1)[: matrix.shape[1]].T
-
-
-def _through_table(rows: Tensor) -> Tensor:
-    return _through_int8(rows) if len(rows) >= quantization.SMALLEST_QUANTIZED_TABLE else rows
 
 
 def _sample(model: TransformerXL, contract: Contract, random: np.random.Generator) -> Ints:

@@ -55,13 +55,13 @@ class Server:
         self.worker = ThreadPoolExecutor(1)  # for the model's work that isn't the scheduler's
         self.sessions = Sessions(caps.max_sessions, caps.idle_seconds)
         self._started, self.in_hand, self.draining = int(time.time()), 0, False
-        self._registry = prometheus.CollectorRegistry()
+        own = self._registry = prometheus.CollectorRegistry()
         about, labels = "Requests answered; 499 is a client that left.", ["route", "status"]
-        self._requests = prometheus.Counter("txl_requests", about, labels, registry=None)
+        self._requests = prometheus.Counter("txl_requests", about, labels, registry=own)
         about, labels = "Time to answer.", ["route"]
-        self._seconds = prometheus.Histogram("txl_request_seconds", about, labels, registry=None)
-        for each in self._requests, self._seconds, prometheus.ProcessCollector(registry=None), self:
-            self._registry.register(each)
+        self._seconds = prometheus.Histogram("txl_request_seconds", about, labels, registry=own)
+        prometheus.ProcessCollector(registry=own)
+        own.register(self)
 
     def collect(self) -> Iterator[Metric]:
         scheduler, total, gauge = self.scheduler, CounterMetricFamily, GaugeMetricFamily

@@ -198,9 +198,7 @@ class Exchange:
         return {
             "tokens": [name(token.id) for token in tokens],
             "token_logprobs": [token.log_prob for token in tokens],
-            "top_logprobs": [
-                {name(i): p for i, p in top if p > -math.inf} or None for top in listed
-            ],
+            "top_logprobs": [{name(i): p for i, p in t if p > -math.inf} or None for t in listed],
             "text_offset": [token.offset for token in echo] + [start + t.offset for t in new],
         }
 

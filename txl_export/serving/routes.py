@@ -78,10 +78,9 @@ class Routes:
         results, counts = await self._run(list(input) if several else [input])
         if dimensions not in (None, width := len(results[0].outputs)):
             raise InputError(f"this model's embeddings have {width} dimensions; leave that key out")
-        data = []
+        data, as_floats = [], encoding_format == "float"
         for index, values in enumerate(result.outputs.astype("<f4") for result in results):
-            plain = encoding_format == "float"
-            vector = values.tolist() if plain else base64.b64encode(values.tobytes()).decode()
+            vector = values.tolist() if as_floats else base64.b64encode(values.tobytes()).decode()
             data.append({"object": "embedding", "index": index, "embedding": vector})
         usage = counts | {"total_tokens": counts["prompt_tokens"]}
         return {"object": "list", "data": data, "model": self._server.name, "usage": usage}

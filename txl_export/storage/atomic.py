@@ -95,15 +95,14 @@ def _workspace(target: Path) -> Iterator[Path]:
     new_parents = [parent for parent in target.parents if not parent.exists()]
     for old in target.parent.glob(f"{_DRAFT}*"):
         # A killed writer leaves its draft, but not its lock. A very new one may not be locked yet.
-        with suppress(OSError):
-            if time.time() - old.stat().st_mtime > _GRACE_SECONDS:
-                with _locked(old) as held:
-                    if held:
-                        shutil.rmtree(old)
+        with suppress(OSError), ExitStack() as locks:
+            if time.time() - old.stat().st_mtime > _GRACE_SECONDS and _lock(old, locks):
+                shutil.rmtree(old)
     folder = target.parent / f"{_DRAFT}{secrets.token_hex(6)}"
     try:
         folder.mkdir(parents=True)
-        with _locked(folder):
+        with ExitStack() as locks:
+            _lock(folder, locks)
             yield folder / target.name
     finally:
         _remove(folder)
@@ -121,16 +120,13 @@ def _remove(folder: Path) -> None:
         raise
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    with ExitStack() as opened:
-        held = False
-        if sys.platform != "win32":
-            opened.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = True
-        yield held
+def _lock(folder: Path, until: ExitStack) -> bool:
+    if sys.platform != "win32":
+        until.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+    return False
 
 
 def _flush(path: Path) -> None:
@@ -148,12 +144,11 @@ def _flush(path: Path) -> None:
 def _exchange(draft: Path, target: Path) -> None:
     """Swaps two folders: in one step where the system can, else by way of a visible backup."""
     if sys.platform != "win32":
-        libc, paths = ctypes.CDLL(None), (os.fsencode(draft), os.fsencode(target))
-        current_folder, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE and macOS's RENAME_SWAP
-        if hasattr(libc, "renameat2"):
-            if libc.renameat2(current_folder, paths[0], current_folder, paths[1], swap) == 0:
-                return
-        elif hasattr(libc, "renamex_np") and libc.renamex_np(*paths, swap) == 0:
+        libc, new, old = ctypes.CDLL(None), os.fsencode(draft), os.fsencode(target)
+        here, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE and macOS's RENAME_SWAP
+        if hasattr(libc, "renameat2") and libc.renameat2(here, old, here, new, swap) == 0:
+            return
+        if hasattr(libc, "renamex_np") and libc.renamex_np(old, new, swap) == 0:
             return
     backup = target.with_name(f"{target.name}.old-{secrets.token_hex(3)}")
     target.rename(backup)

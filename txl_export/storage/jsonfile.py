@@ -26,27 +26,20 @@ _IN_WORDS = {
 
 def read_json(path: Path) -> dict[str, Any]:
     """Reads a JSON object from a file in UTF-8, with or without a BOM, or in UTF-16 or UTF-32."""
-    data = bytearray()
+    data, most = bytearray(), limits.MAX_JSON_BYTES
     try:
         with path.open("rb") as file:
-            size = path.stat().st_size
             # A pipe or a device has no size until it is read.
-            while size <= limits.MAX_JSON_BYTES and (block := file.read(2**20)):
+            while max(path.stat().st_size, len(data)) <= most:
+                if not (block := file.read(2**20)):
+                    return parse_json(data, str(path))
                 data += block
-                size = max(size, len(data))
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}; check the path") from error
-    if size > limits.MAX_JSON_BYTES:
-        raise InputError(
-            f"{path} is over the limit of {limits.MAX_JSON_BYTES // 2**20} MiB for JSON; "
-            "check that it is the right file"
-        )
-    return parse_json(data, str(path))
+    raise InputError(f"{path} is over the limit of {most >> 20} MiB for JSON; check the path")
 
 
-def parse_json(
-    data: bytes | bytearray | str, name: str, remedy: str = "mend or restore it"
-) -> dict[str, Any]:
+def parse_json(data: Any, name: str, remedy: str = "mend or restore it") -> dict[str, Any]:
     try:
         value = json.loads(data)
     except RecursionError:
@@ -64,8 +57,7 @@ def from_json(function: Callable[..., Record], values: Mapping[str, Any], *first
     It refuses unknown and missing keys, and checks each value's outermost type against annotations
     that are kept as strings. The Triton server's Python has no library for this.
     """
-    listed = list(_signature(function).parameters.items())
-    parameters = dict(listed[len(first) :])
+    parameters = dict([*_signature(function).parameters.items()][len(first) :])
     given = {key: value for key, value in values.items() if value is not None}
     if unknown := [key for key in values if key not in parameters]:
         raise InputError(f"there is no key {unknown[0]!r:.40}; use {', '.join(parameters)}")
@@ -88,9 +80,8 @@ def check_format(document: Mapping[str, Any], format_name: str, newest: int, nam
     if type(version) is not int or version < 1:
         raise InputError(f"{name} has {version!r:.20} for its version; restore the whole number")
     if version > newest:
-        raise InputError(
-            f"{name} has format version {version}, and this release reads up to {newest}; upgrade txl-export"
-        )
+        problem = f"{name} has format version {version}, and this release reads up to {newest}"
+        raise InputError(f"{problem}; upgrade txl-export")
 
 
 def write_json(path: Path, value: object) -> None:

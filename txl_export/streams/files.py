@@ -41,7 +41,7 @@ def score_file(
     start, rows = cursor_of(stream), 0
     unscored = int(start.upcoming is None)  # the first token of each run
     if isinstance(file, TextFile):
-        name, document = file.name, _document(start, file.name, file, Corpus())
+        name, document, _ = _item(start, file.name, file, Corpus())
     else:
         ids, shape = Corpus().add_id_file(Path(file), start.model.bundle.contract.config.vocab_size)
         name, document, rows = str(file), Encoded(ids), shape[0] * (len(shape) == 2)
@@ -55,7 +55,7 @@ def score_file(
 
 def score_files(
     stream: Stream,
-    files: Sequence[TextFile],
+    files: Sequence[TextFile | Location],
     streams: int | None = None,
     per_token: Location | None = None,
     progress: StageProgress = no_stages,
@@ -83,29 +83,28 @@ def score_files(
             yield name, item, count
 
     sources: list[Iterable[_Item]] = []
-    for done, file in enumerate(files):
+    for done, file in enumerate(f if isinstance(f, TextFile) else TextFile(f) for f in files):
         progress("Reading", done, len(files))
         if is_json_lines(file, jsonl, field):
             items = (_record(start, place, record, field) for place, record in file.records())
             sources.append(corpus.add_items(counted(items)))
         else:
-            document = _document(start, file.name, file, corpus)
-            sources.append(list(counted([_item(start, file.name, document)])))
+            sources.append(list(counted([_item(start, file.name, file, corpus)])))
     if not losses:
         need = "a token" if start.upcoming else "the 2 tokens that scoring needs"
         raise InputError(f"no document has {need}; give more text")
-    if dict not in kinds and (lm_weight, length_bonus) != (1, 0):
+    if tuple not in kinds and (lm_weight, length_bonus) != (1, 0):
         raise InputError("--lm-weight and --length-bonus are for candidates; leave them out")
     with _losses_file(per_token, (losses,), progress) as sink:
-        if dict not in kinds:
+        if tuple not in kinds:
             names, texts = tee(chain(*sources))
             batch = min(streams or DOCUMENTS_AT_ONCE, documents)
             scores = scoring.score_documents(start, (text for _, text, _ in texts), batch, sink)
             yield from zip((name for name, *_ in names), scores, strict=True)
             return
         offset = 0
-        for name, given, count in chain(*sources):
-            ranking = Stream(start).rescore(**given, lm_weight=lm_weight, length_bonus=length_bonus)
+        for name, (pieces, first_pass, context), count in chain(*sources):
+            ranking = scoring.rescore(start, pieces, first_pass, context, lm_weight, length_bonus)
             sink(offset, np.concatenate([np.asarray(s.per_token) for s in ranking.candidates]))
             offset += count
             yield name, ranking
@@ -118,14 +117,10 @@ def is_json_lines(file: TextFile, jsonl: bool | None, field: str | None) -> bool
     return bool(field or jsonl or (jsonl is None and not file.exact and file.is_json()))
 
 
-def _document(start: Cursor, name: str, piece: Piece, corpus: Corpus | None = None) -> Encoded:
-    bundle = start.model.bundle
+def _item(start: Cursor, name: str, piece: Piece, corpus: Corpus | None = None) -> _Item:
     with naming(name):
-        return encode(bundle, piece, start.raw, start.held, end_line=True, corpus=corpus)
-
-
-def _item(start: Cursor, name: str, document: Encoded) -> _Item:
-    return name, document, max(len(document.inputs) - (start.upcoming is None), 0)
+        ids = encode(start.model.bundle, piece, start.raw, start.held, end_line=True, corpus=corpus)
+    return name, ids, max(len(ids.inputs) - (start.upcoming is None), 0)
 
 
 def _record(start: Cursor, place: str, record: dict[str, Any], field: str | None) -> _Item:
@@ -139,9 +134,9 @@ def _record(start: Cursor, place: str, record: dict[str, Any], field: str | None
         if field is None and given.get("context"):
             raise InputError("a 'context' needs 'candidates'; to ignore it, give --field text")
         if isinstance(given.get(key), str):
-            return _item(start, name, _document(start, place, given[key]))
+            return name, *_item(start, place, given[key])[1:]
         if isinstance(given.get("ids"), list) and not misspelt:
-            return _item(start, name, _document(start, place, given["ids"]))
+            return name, *_item(start, place, given["ids"])[1:]
         if key in given:
             raise InputError(f"there is {json.dumps(given[key]):.40} under {key!r}; give a string")
         keys = f"its keys are {list(record)!r:.80}"
@@ -153,7 +148,7 @@ def _candidates(
     candidates: list[Any],
     context: str | list[int] | None = None,
     scores: list[float] | None = None,
-) -> tuple[dict[str, Any], int]:
+) -> tuple[tuple[Any, ...], int]:
     """Refuses what can't be ranked, or returns it with the number of the candidates' tokens."""
     scoring.check_ranking(candidates, scores)
     if not all(isinstance(piece, str | list) for piece in candidates):
@@ -164,7 +159,7 @@ def _candidates(
     count = sum(len(encode(model.bundle, p, start.raw, before.held).inputs) for p in candidates)
     if not count:
         raise InputError("there is nothing under 'candidates'; give at least one with some text")
-    return {"candidates": candidates, "context": context, "scores": scores}, count
+    return (candidates, scores, context), count
 
 
 @contextmanager

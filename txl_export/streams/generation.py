@@ -161,7 +161,7 @@ def search(
     bundle = start.model.bundle
     bundle.contract.check_batch(limits.check_range("beams", width, 1, limits.MAX_BATCH))
     check_number("the length penalty", length_penalty, 0, 10)
-    start.distribution()
+    (start := start.released()).distribution()
     first = Generation(bundle, max_tokens, None, stop, controls).start(start.recent, start.raw)
     steering, stops = first.steering, first.stops
 
@@ -229,10 +229,7 @@ def _begins(text: str, stops: Sequence[str]) -> bool:
 
 
 def top_of(distribution: Distribution, k: int) -> Top:
-    if not k:
-        return ()
-    ids, log_probs = distribution.top(k)
-    return tuple(zip(ids.tolist(), log_probs.tolist(), strict=True))
+    return tuple(zip(*(part.tolist() for part in distribution.top(k)), strict=True)) if k else ()
 
 
 def stop_strings(stop: Stops) -> list[str]:

@@ -8,10 +8,10 @@ import re
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -131,7 +131,7 @@ class Corpus:
 
     def __init__(self) -> None:
         self.file, self._size = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        weakref.finalize(self, _close, self.file)
+        weakref.finalize(self, self.file.raw.close)  # without a flush, which fails on a full disk
 
     def add_ids(self, blocks: Iterable[Ints]) -> StoredIds:
         start = self._size
@@ -197,8 +197,3 @@ def map_array(path: Path) -> NDArray[Any]:
         raise InputError(f"can't read {path}: {error.strerror}; check the path") from error
     except Exception as error:  # its header is parsed as Python, which fails in many ways
         raise InputError(f"{path} is not a complete .npy file; write it with numpy.save") from error
-
-
-def _close(file: IO[bytes]) -> None:
-    with suppress(OSError):  # on a full disk, closing fails too
-        file.close()

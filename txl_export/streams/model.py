@@ -90,19 +90,11 @@ class Model:
         self.backend.contract.check_batch(count or 1)
         return step_streams(self, streams, pieces, want, flushes, types) if count else []
 
-    def generate(
-        self,
-        prompt: Piece,
-        max_tokens: int,
-        sampler: Sampler | None = None,
-        stop: Stops = (),
-        *,
-        controls: Controls | None = None,
-    ) -> Iterator[str]:
-        """Yields the text that follows a prompt, as it comes."""
+    def generate(self, prompt: Piece, max_tokens: int, *rest: Any, **named: Any) -> Iterator[str]:
+        """Yields the text that follows a prompt. The other arguments are those of `Stream.generate`."""
         stream = self.stream()
         stream.feed(prompt)
-        return stream.generate(max_tokens, sampler, stop, controls=controls)
+        return stream.generate(max_tokens, *rest, **named)
 
     def complete(
         self,
@@ -132,7 +124,8 @@ class Model:
         """Scores one text, or its ids. With `streams`, it is cut into that many equal runs."""
         encoded = self.encode(document, raw, end_line=True)
         limits.check_range("the number of streams", streams, 1, limits.MAX_BATCH)
-        scores = self._score(list(scoring.equal_runs("the document", encoded, streams)), streams)
+        runs = scoring.equal_runs("the document", encoded, streams)
+        scores = list(scoring.score_documents(self.cursor(), runs, streams))
         losses = np.stack([np.asarray(score.per_token) for score in scores])
         return replace(Score.total(scores), per_token=losses if streams > 1 else losses[0])
 
@@ -145,7 +138,7 @@ class Model:
         for index, document in enumerate(documents):
             with naming(f"document {index}"):
                 encoded.append(self.encode(document, raw, end_line=True))
-        return self._score(encoded, batch)
+        return list(scoring.score_documents(self.cursor(), encoded, batch))
 
     def cursor(self, raw: bool | None = None, memory: Memory | None = None) -> Cursor:
         """Returns the inside of a new stream, for the scheduler."""
@@ -164,15 +157,12 @@ class Model:
     def check_predicts(self) -> None:
         """Raises unless the model gives probabilities for its next token."""
         contract = self.backend.contract
-        if contract.output == "log_probs":
-            return
-        if self.bundle.manifest.source.family == "xlnet":
-            raise InputError(
-                "XLNet generates with two-stream attention, which is not supported; "
-                "use txl-export run for its labels or embeddings"
-            )
-        again = ", or export it without --output-kind hidden" * contract.config.predicts_tokens
-        raise InputError(f"this bundle gives hidden states only; use txl-export run{again}")
+        if contract.output != "log_probs":
+            again = ", or export it without --output-kind hidden" * contract.config.predicts_tokens
+            problem = "this bundle gives hidden states only"
+            if self.bundle.manifest.source.family == "xlnet":
+                problem = "XLNet generates with two-stream attention, which is not supported"
+            raise InputError(f"{problem}; use txl-export run{again}")
 
     def check_language_model(self) -> None:
         """Raises unless the model both reads and predicts tokens."""
@@ -187,17 +177,6 @@ class Model:
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a model can't be pickled; send its path, and load it in each process")
-
-    def _score(self, documents: list[Encoded], batch: int) -> list[Score]:
-        self.check_language_model()
-        losses = np.empty(sum(len(document.inputs) for document in documents), np.float32)
-
-        def keep(offset: int, values: Floats) -> None:
-            losses[offset : offset + len(values)] = values
-
-        scores = list(scoring.score_documents(self.cursor(), documents, batch, keep))
-        parts = np.split(losses, np.cumsum([score.tokens for score in scores], dtype=int))
-        return [replace(score, per_token=part) for score, part in zip(scores, parts, strict=False)]
 
 
 def load(

@@ -1,7 +1,5 @@
 """The user's choices of how tokens are picked: the sampler, and the controls that come before it."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -45,7 +43,7 @@ class Sampler:
         """Returns a random token's id."""
         return distribution.sample(self.rule, self.uniforms)
 
-    def restarted(self) -> Sampler:
+    def restarted(self) -> "Sampler":
         """Returns a sampler with the same settings, at the start of its seed."""
         return Sampler(self.rule.temperature, self.rule.top_k, self.rule.top_p, self._seed)
 

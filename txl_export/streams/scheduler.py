@@ -135,15 +135,12 @@ class Scheduler:
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Finishes these jobs on the caller's thread, or raises the first error."""
-        ended: list[Job] = []
-        for job in jobs:
-            job.on_end = ended.append
         self.submit(jobs)
-        while self.waiting or self.running:
-            self.step()
-            while ended:
-                if error := ended.pop().error:
-                    raise error
+        for job in jobs:
+            while not job.outcome:
+                self.step()
+            if job.error:
+                raise job.error
 
     def step(self) -> None:
         if self.waiting and self.waiting[0].abandoned:  # `run` may queue thousands, which stay

@@ -20,6 +20,9 @@ from txl_export.streams.segments import Row, check_finite, pad, read_rows
 DOCUMENTS_AT_ONCE = 8
 
 _TOKENS_AT_ONCE = 512  # of candidates: enough to read the weights rarely
+# <unk> stands for all of these, and a candidate names one. It then costs about what a vocabulary's
+# rarest words do, so that a misspelling seldom beats the word that was meant.
+_UNLISTED_WORDS = 1_000_000
 
 # Gets losses, and their place among all documents' losses laid end to end.
 Sink = Callable[[int, Floats], None]
@@ -89,21 +92,25 @@ class Ranking:
 
 class _Document(Row):
     encoded: Encoded
-    sink: Sink
+    sink: Sink | None
     offset: int  # of its first loss
     scored, total = 0, 0.0
 
     def add(self, values: Floats) -> None:
         self.total += float(check_finite(values).sum(dtype=np.float64))
-        self.sink(self.offset + self.scored, values)
+        if self.sink:
+            self.sink(self.offset + self.scored, values)
+        else:
+            super().add(values)
         self.scored += len(values)
 
 
 def score_documents(
-    start: Cursor, documents: Iterable[Encoded], batch: int, sink: Sink
+    start: Cursor, documents: Iterable[Encoded], batch: int, sink: Sink | None = None
 ) -> Iterator[Score]:
     """Yields scores in order. Each document follows `start`, which lets its first token be scored."""
     model, pool = start.model, start.slot.pool
+    model.check_language_model()
 
     def rows() -> Iterator[_Document]:
         offset = 0
@@ -117,7 +124,8 @@ def score_documents(
 
     batch = model.backend.contract.check_batch(batch)
     for row in read_rows(pool, rows(), model.segment_len, "nll", batch):
-        yield _score(row.encoded, row.scored, row.total)
+        losses = None if sink else np.concatenate(row.parts)
+        yield _score(row.encoded, row.scored, row.total, losses)
 
 
 def equal_runs(name: str, document: Encoded, count: int, fewest: int = 2) -> Iterator[Encoded]:
@@ -161,11 +169,9 @@ def score_candidates(cursor: Cursor, pieces: Sequence[Piece]) -> list[Score]:
     scores = []
     for piece, candidate, own in zip(pieces, candidates, losses, strict=True):
         if as_text(piece) is not None:
-            # <unk> stands for every rare word. By Zipf's law, about as many lie outside a
-            # vocabulary as inside it, and this candidate names just one of them.
-            own[candidate.inputs == model.tokenizer.unknown] += math.log(contract.config.vocab_size)
+            own[candidate.inputs == model.tokenizer.unknown] += math.log(_UNLISTED_WORDS)
         total = float(check_finite(own).sum(dtype=np.float64))
-        scores.append(replace(_score(candidate, len(own), total), per_token=own))
+        scores.append(_score(candidate, len(own), total, own))
     return scores
 
 
@@ -207,6 +213,6 @@ def rescore(
     return Ranking(best, winner if isinstance(winner, str) else None, scores, found, unknown)
 
 
-def _score(piece: Encoded, tokens: int, total_nll: float) -> Score:
+def _score(piece: Encoded, tokens: int, total_nll: float, losses: Floats | None) -> Score:
     share = piece.characters and piece.characters * tokens / max(len(piece.inputs), 1)
-    return Score(tokens, total_nll, share, piece.unknown)
+    return Score(tokens, total_nll, share, piece.unknown, losses)

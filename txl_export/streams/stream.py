@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,6 +32,8 @@ from txl_export.streams.suggestions import Suggestion
 if TYPE_CHECKING:
     from txl_export.streams.model import Model
 
+Answer = TypeVar("Answer")
+
 
 class Stream:
     """Reads one long sequence in pieces. `Model.stream` makes one, and any thread may use it.
@@ -47,8 +49,7 @@ class Stream:
     @property
     def tokens_seen(self) -> int:
         """Counts the tokens that the stream has read."""
-        with self._lock:
-            return self._cursor.settle().slot.seen
+        return self._use(lambda cursor: cursor.slot.seen)
 
     @property
     def raw(self) -> bool | None:
@@ -58,8 +59,7 @@ class Stream:
     @property
     def unknown_words(self) -> int:
         """Counts the words that the vocabulary lacks, since it was made, forked, restored or reset."""
-        with self._lock:
-            return self._cursor.settle().unknown
+        return self._use(lambda cursor: cursor.unknown)
 
     def feed(
         self, piece: Piece, *, flush: bool = True, token_types: ArrayLike | None = None
@@ -84,8 +84,7 @@ class Stream:
         infinite loss. So the lowest sum marks the likeliest candidate.
         """
         pieces, _ = scoring.check_ranking(pieces, None)
-        with self._lock:
-            found = scoring.score_candidates(self._cursor.settle(), pieces)
+        found = self._use(scoring.score_candidates, pieces)
         return [
             np.asarray(s.per_token if s.tokens or as_text(p) is None else [np.inf], np.float32)
             for p, s in zip(pieces, found, strict=True)
@@ -105,22 +104,18 @@ class Stream:
         Each gets its first-pass score, plus `lm_weight` times its log-probability, plus
         `length_bonus` for each word (or each token, if it is ids). The highest wins.
         """
-        with self._lock:
-            cursor = self._cursor.settle()
-            return scoring.rescore(cursor, candidates, scores, context, lm_weight, length_bonus)
+        return self._use(scoring.rescore, candidates, scores, context, lm_weight, length_bonus)
 
     def suggest(self, k: int = 5) -> list[Suggestion]:
         """Returns the likeliest next tokens, but for the unknown word. The stream doesn't change."""
-        with self._lock:
-            return suggestions.next_tokens(self._cursor.settle(), k)
+        return self._use(suggestions.next_tokens, k)
 
     def complete_word(self, typed: str = "", k: int = 5) -> list[Suggestion]:
         """Returns the likeliest words for the half-typed one that ends `typed`, and reads nothing.
 
         It matches the word in any case, except that a first capital is kept.
         """
-        with self._lock:
-            return suggestions.complete_word(self._cursor.settle(), typed, k)
+        return self._use(suggestions.complete_word, typed, k)
 
     def report_suggestions(self, text: str, k: int = 5, complete: bool = False) -> dict[str, Any]:
         """Returns what `txl-export suggest --json` prints for a text. The stream doesn't change."""
@@ -138,8 +133,7 @@ class Stream:
 
     def next_token(self) -> Distribution:
         """Returns the next token's distribution, whose parts are computed as they are used."""
-        with self._lock:
-            return self._cursor.settle().release().distribution()
+        return self._use(lambda cursor: cursor.release().distribution())
 
     def generate(
         self,
@@ -151,9 +145,8 @@ class Stream:
     ) -> Iterator[str]:
         """Yields new text as it comes. The stream reads a stop string, which is not yielded."""
         self._model.bundle.require_tokenizer()
-        for token in self.generate_tokens(max_tokens, sampler, stop, controls=controls):
-            if token.text:
-                yield token.text
+        tokens = self.generate_tokens(max_tokens, sampler, stop, controls=controls)
+        yield from (token.text for token in tokens if token.text)
 
     def generate_ids(
         self, max_tokens: int, sampler: Sampler | None = None, *, controls: Controls | None = None
@@ -192,19 +185,15 @@ class Stream:
     ) -> list[Completion]:
         """Returns a completion for each beam, the best first. The stream doesn't change."""
         self._model.check_language_model()
-        with self._lock:
-            start = self._cursor.settle().released()
-            return search(start, max_tokens, beams, stop, controls, length_penalty)
+        return self._use(search, max_tokens, beams, stop, controls, length_penalty)
 
     def memory(self) -> Memory:
         """Returns a copy of each layer's memory."""
-        with self._lock:
-            return self._model.backend.pool.memory(self._cursor.settle().slot)
+        return self._use(lambda cursor: cursor.slot.pool.memory(cursor.slot))
 
     def fork(self) -> Stream:
         """Returns an independent stream that has read the same."""
-        with self._lock:
-            return Stream(self._cursor.settle().fork())
+        return Stream(self._use(Cursor.fork))
 
     def reset(self) -> None:
         """Forgets all that the stream has read."""
@@ -213,8 +202,7 @@ class Stream:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the stream to a file, atomically, for `Model.restore`."""
-        with self._lock:
-            save_state(self._cursor.settle(), Path(path))
+        self._use(save_state, Path(path))
 
     def __deepcopy__(self, memo: Any = None) -> Stream:
         return self.fork()
@@ -223,6 +211,10 @@ class Stream:
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a stream can't be pickled; use Stream.save and Model.restore")
+
+    def _use(self, work: Callable[..., Answer], *arguments: Any) -> Answer:
+        with self._lock:
+            return work(self._cursor.settle(), *arguments)
 
     def _generate(self, generation: Generation) -> Iterator[Token]:
         sample = generation.sampler.sample

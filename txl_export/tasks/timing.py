@@ -87,17 +87,9 @@ def time_steps(
     return [Timing.of(*measured) for measured in zip(rounds, on_device, strict=True)]
 
 
-def time_backends(
-    backends: Sequence[Backend],
-    *,
-    batch: int,
-    segment_len: int,
-    steps: int,
-    task: TimedTask = "score",
-    progress: Progress = no_progress,
-) -> list[Timing]:
-    loops = [recurrent_loop(backend, batch, segment_len, task) for backend in backends]
-    return time_steps(loops, steps, progress)
+def time_backends(backends: Sequence[Backend], *, steps: int, **work: Any) -> list[Timing]:
+    """Times each backend on the same `work`, which is as for `recurrent_loop`."""
+    return time_steps([recurrent_loop(backend, **work) for backend in backends], steps)
 
 
 def check_task(contract: Contract, task: TimedTask) -> None:

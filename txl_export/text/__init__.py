@@ -23,10 +23,7 @@ def tokenizer_from_dict(data: Mapping[str, Any]) -> Tokenizer:
     """The inverse of `Tokenizer.to_dict`, whose keys besides "kind" are constructor arguments."""
     kind = data.get("kind") if isinstance(data, Mapping) else None
     if not isinstance(kind, str) or kind not in _KINDS:
-        raise InputError(
-            f"the vocabulary's kind is {kind!r:.40}, not one of {', '.join(_KINDS)}; "
-            "restore the file, or upgrade txl-export"
-        )
+        raise InputError(f"the vocabulary's kind is {kind!r:.40}; restore the file, or upgrade")
     arguments = {key: value for key, value in data.items() if key != "kind"}
     signature = inspect.signature(_KINDS[kind])
     try:

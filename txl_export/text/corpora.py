@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from txl_export.errors import InputError
 from txl_export.text.symbols import ByteTokenizer, CharacterTokenizer, EventTokenizer
@@ -65,33 +66,26 @@ def corpus_tokenizer(
 ) -> Tokenizer:
     """`lower_case` and `unknown` default to the corpus's own. `size` may leave ids to spare."""
     if reason := _misfit(symbols, check_corpus(corpus)):
-        raise InputError(
-            f"the vocabulary isn't one for {corpus}: {reason}; give the right --corpus"
-        )
+        raise InputError(f"the vocabulary isn't one for {corpus}: {reason}; give another --corpus")
     if lower_case is None:
         lower_case = corpus in ("ptb", "text8")
     if corpus == "enwik8":
         values, spare = [int(symbol) for symbol in symbols], max(0, size - len(symbols))
         return ByteTokenizer(values, drop_newlines=True, padding=spare)
     symbols = padded(symbols, size)
+    common: dict[str, Any] = {"unknown": unknown, "lower_case": lower_case}
     if corpus == "text8":
-        return CharacterTokenizer(symbols, unknown=unknown, lower_case=lower_case)
+        return CharacterTokenizer(symbols, **common)
     if corpus == "characters":
-        return CharacterTokenizer(
-            symbols,
-            unknown=unknown or _first_of(_UNKNOWN, symbols),
-            lower_case=lower_case,
-            space=_first_of([" "], symbols),
-            line_end=_first_of(["\n", _END_OF_LINE], symbols),
-        )
+        common["unknown"] = unknown or _first_of(_UNKNOWN, symbols)
+        space, end = _first_of([" "], symbols), _first_of(["\n", _END_OF_LINE], symbols)
+        return CharacterTokenizer(symbols, space=space, line_end=end, **common)
     symbols = list(map(spelt, symbols))
     if corpus in ("events", "commu"):
         return EventTokenizer(symbols)
     marks = {"lm1b": (_SENTENCE, _SENTENCE), "tokens": (None, None)}
     start, end = marks.get(corpus, (None, _END_OF_LINE))
-    return WordTokenizer(
-        symbols, unknown=unknown, line_start=start, line_end=end, lower_case=lower_case
-    )
+    return WordTokenizer(symbols, line_start=start, line_end=end, **common)
 
 
 def padded(symbols: Sequence[str], size: int) -> list[str]:

@@ -17,15 +17,10 @@ from txl_export.storage.jsonfile import parse_json
 STANDARD_INPUT = "-"
 BLOCK_BYTES = 2**16
 
+_REMEDY = "save it as UTF-8 text"
 _JSON_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"')
-_NOT_TEXT = {
-    ".npy .npz .pt .pth .pkl .safetensors .onnx .parquet .arrow": (
-        "a file of arrays, not as text; score and parity take ids from numpy.save with --ids"
-    ),
-    ".gz .bz2 .xz .zst .zip .7z .tar .tgz": (
-        "a compressed file; unpack it, or pipe its text to standard input"
-    ),
-}
+_ARRAYS = (".npy", ".npz", ".pt", ".pth", ".pkl", ".safetensors", ".onnx", ".parquet", ".arrow")
+_ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".tar", ".tgz")
 
 
 class TextFile:
@@ -57,9 +52,10 @@ class TextFile:
 
     def blocks(self) -> Iterator[bytes]:
         """Yields the file's bytes."""
-        for suffixes, kind in _NOT_TEXT.items():
-            if self.suffix in suffixes.split() and not self.exact:
-                raise InputError(f"{self.path} is named as {kind}")
+        if self.suffix in _ARRAYS and not self.exact:
+            raise InputError(f"{self.path} is named as arrays, not as text; give ids with --ids")
+        if self.suffix in _ARCHIVES and not self.exact:
+            raise InputError(f"{self.path} is named as a compressed file; unpack it")
         if self.path == STANDARD_INPUT and sys.stdin is None:
             raise InputError("standard input is closed; name a file, or pipe text in")
         try:
@@ -115,16 +111,12 @@ def decode(blocks: Iterable[bytes], name: str = "the text") -> Iterator[str]:
             text = newlines.decode(piece)
             if "\0" in text:
                 line += text.partition("\0")[0].count("\n")
-                raise InputError(
-                    f"line {line:,} of {name} has a NUL character, so it is binary, UTF-32, or "
-                    "UTF-16 without a byte-order mark; save it as UTF-8 text"
-                )
+                cause = "so it is binary, UTF-32, or UTF-16 without a byte-order mark"
+                raise InputError(f"line {line:,} of {name} has a NUL character, {cause}; {_REMEDY}")
             line += text.count("\n")
             yield text
     except UnicodeDecodeError as error:
         line += error.object.count(b"\n", 0, error.start)
-        raise InputError(
-            f"line {line:,} of {name} is not {error.encoding.upper()} "
-            f"(byte 0x{error.object[error.start]:02x}); save it as UTF-8 text"
-        ) from error
+        wanted = f"{error.encoding.upper()} (byte 0x{error.object[error.start]:02x})"
+        raise InputError(f"line {line:,} of {name} is not {wanted}; {_REMEDY}") from error
     yield newlines.decode("", final=True)

@@ -1,7 +1,6 @@
 """What Hugging Face's `tokenizers` library runs: any tokenizer.json, and GPT-2's byte pairs."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -33,10 +32,8 @@ def _compiled(definition: Mapping[str, Any]) -> Any:
         engine = tokenizers.Tokenizer.from_str(json.dumps(definition))
         return engine.compile() if hasattr(engine, "compile") else engine  # since release 1.0
     except Exception as error:  # it raises nothing narrower
-        reason = re.sub(r"\s+", " ", str(error))[:160]
-        raise InputError(
-            f"the tokenizers library can't run this vocabulary ({reason}); restore its files"
-        ) from error
+        problem = f"the tokenizers library can't run this vocabulary ({error!s:.160})"
+        raise InputError(f"{' '.join(problem.split())}; restore its files") from error
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -72,7 +69,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return _compiled(self.definition)
 
     @cached_property
-    def unknown(self) -> int | None:
+    def unknown(self) -> int | None:  # type: ignore[override]
         model = self.definition["model"]
         return self.id_of(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
 
@@ -121,10 +118,8 @@ class _SubwordEncoder(Encoder):
         try:
             return list(engine.encode(text, add_special_tokens=False).ids)
         except Exception as error:  # it raises nothing narrower
-            raise InputError(
-                f"this model's tokenizer can't encode the text ({error!s:.120}); "
-                "remove what its vocabulary lacks"
-            ) from error
+            problem = f"this model's tokenizer can't encode the text ({error!s:.120})"
+            raise InputError(f"{problem}; remove what its vocabulary lacks") from error
 
 
 class _SubwordDecoder(Decoder):

@@ -19,9 +19,7 @@ class SymbolTokenizer(Tokenizer):
 
     def __init__(self, symbols: Sequence[str], unknown: str | None = None) -> None:
         if not is_strings(symbols) or not 0 < len(symbols) <= limits.MAX_VOCAB:
-            raise InputError(
-                f"a vocabulary lists from 1 to {limits.MAX_VOCAB:,} strings; restore the file"
-            )
+            raise InputError(f"a vocabulary lists 1 to {limits.MAX_VOCAB:,} strings; restore it")
         self.symbols = self.names = list(symbols)
         self.vocab_size, self.unknown_token = len(symbols), self._member(unknown)
         self.unknown = None if unknown is None else self.symbols.index(unknown)
@@ -74,15 +72,11 @@ class LineEncoder(Encoder):
     def _look_up(self, tokens: list[str]) -> Ids:
         get, unknown = self._tokenizer.ids.get, self._tokenizer.unknown
         ids = np.fromiter(map(get, tokens, repeat(-1)), np.int64, len(tokens))
-        (absent,) = np.nonzero(ids < 0)
-        if absent.size:
-            if unknown is None:
-                raise InputError(
-                    f"the text has {tokens[absent[0]][:40]!r}, and this model's vocabulary has "
-                    "neither that nor a token for unknown ones; remove it"
-                )
-            ids[absent] = unknown
-            self.unknown += absent.size
+        if (absent := np.flatnonzero(ids < 0)).size and unknown is None:
+            word = tokens[absent[0]][:40]
+            raise InputError(f"this model has neither {word!r} nor an unknown word; remove it")
+        ids[absent] = unknown or 0
+        self.unknown += absent.size
         return ids
 
 
@@ -216,10 +210,9 @@ class ByteTokenizer(Tokenizer):
     def __init__(
         self, values: Sequence[int] = range(256), *, drop_newlines: bool = False, padding: int = 0
     ) -> None:
-        valid = isinstance(values, list | tuple | range | bytes) and all(
-            type(value) is int and 0 <= value < 256 for value in values
-        )
-        if not valid or not values or len(set(values)) != len(values):
+        listed = values if isinstance(values, list | tuple | range | bytes) else ()
+        distinct = {value for value in listed if type(value) is int and 0 <= value < 256}
+        if not distinct or len(distinct) != len(values):
             raise InputError("a byte vocabulary lists distinct values from 0 to 255; restore it")
         self.values, self.drop_newlines = list(values), drop_newlines
         self.padding = limits.check_range("the vocabulary's padding", padding, 0, limits.MAX_VOCAB)
@@ -250,10 +243,7 @@ class _ByteEncoder(Encoder):
     def _look_up(self, data: bytes) -> Ids:
         data = data.replace(b"\n", b"") if self._tokenizer.drop_newlines else data
         if absent := data.translate(None, bytes(self._tokenizer.values)):
-            raise InputError(
-                f"the text has the byte 0x{absent[0]:02x}, which this model's vocabulary lacks; "
-                "remove it"
-            )
+            raise InputError(f"this model's vocabulary lacks the byte 0x{absent[0]:02x}; remove it")
         self.characters += len(data)
         return self._tokenizer.id_of_byte[np.frombuffer(data, np.uint8)]
 

@@ -100,6 +100,7 @@ class Tokenizer(ABC):
 
     vocab_size: int
     lower_case = False
+    unknown: int | None = None  # the id that stands for any word that the vocabulary lacks
     line_start: str | None = None
     line_end: str | None = None  # the token that ends a line or a document
     prepared: str | None = None  # matches the start of a training corpus that is not plain text
@@ -112,10 +113,8 @@ class Tokenizer(ABC):
         """Returns its "kind" and its constructor's arguments, for `tokenizer_from_dict`."""
         renamed = {"unknown": "unknown_token", "size": "vocab_size"}
         renamed |= {"start": "line_start", "end": "line_end"}
-        names = inspect.signature(type(self)).parameters
-        return {"kind": self.kind} | {
-            name: getattr(self, renamed.get(name, name)) for name in names
-        }
+        names = "kind", *inspect.signature(type(self)).parameters
+        return {name: getattr(self, renamed.get(name, name)) for name in names}
 
     def decoder(self, *, raw: bool | None = None) -> Decoder:
         return Decoder(self)
@@ -127,11 +126,6 @@ class Tokenizer(ABC):
     def decode(self, ids: Ids | list[int], *, raw: bool | None = None) -> str:
         decoder = self.decoder(raw=raw)
         return "".join(decoder.feed(int(token)) for token in ids) + decoder.finish()
-
-    @cached_property
-    def unknown(self) -> int | None:
-        """The id that stands for any word that the vocabulary lacks."""
-        return None
 
     @cached_property
     def start(self) -> int | None:

@@ -20,7 +20,7 @@ _ONLY_IN_TOKENISED = frozenset([*JOINERS, ".", ",", "'s", "="])
 _COMMONEST = 100  # vocabularies are sorted by frequency
 _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _IN_NUMBER = re.compile(r"(?<=\d)([,.])(?=\d)")
-_LEFT_BY_MOSES = re.compile(r"'\w+|\w+[.-]")
+_LEFT_BY_MOSES = re.compile(r"'\w+|\w+[.'-]")
 _OPENS = re.compile(r"[(\[{$£€¥¿¡\u2018\u201c]")
 _CLOSES = re.compile(r"[.,;:!?%)\]}…\u2019\u201d]+|'\w+|n't")
 
@@ -56,7 +56,7 @@ class WordTokenizer(SymbolTokenizer):
             raise InputError("the vocabulary's special tokens aren't words; restore the file")
         self.lower_case, self.raw, self.language = lower_case, raw, language
         self.protected = list(protected)
-        self.split_word = lru_cache(maxsize=2**15)(self.split)  # Moses takes 0.2 ms a call
+        self.split_word = lru_cache(maxsize=2**15)(self._split_word)  # Moses takes 0.2 ms a call
 
     def encoder(self, *, raw: bool | None = None, held: HeldText = NOTHING_HELD) -> Encoder:
         if raw is False:
@@ -80,6 +80,9 @@ class WordTokenizer(SymbolTokenizer):
                 part = tokenizer.tokenize(part, joiners, return_str=True, escape=False)
                 words += (_IN_NUMBER.sub(r" @\1@ ", part) if joiners else part).split()
         return words
+
+    def _split_word(self, word: str) -> list[str]:
+        return self.split(f"( {word} )")[1:-1]  # Moses splits off a quote only beside something
 
     @cached_property
     def _special(self) -> re.Pattern[str]:

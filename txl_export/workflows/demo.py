@@ -46,9 +46,7 @@ def run_demo(
         report |= {"passed": parity.passed and bench.passed, "notes": [*bench.notes]}
         report["notes"] += map(str, bench.problems)
         if not builder_installed():
-            report["notes"].append(
-                'No engine was built, which needs the "tensorrt" or "rtx" extra.'
-            )
+            report["notes"].append('Building an engine needs the "tensorrt" or "rtx" extra.')
             return report
         ended("build", txl.build_engine(bundle, folder / "engine", **writing))
         try:
