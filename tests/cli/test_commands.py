@@ -3,12 +3,15 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import click
 import pytest
 
+import txl_export
 from tests.cli.running import (
     ENVIRONMENT,
+    document,
     in_new_process,
     refusal,
     run,
@@ -51,6 +54,25 @@ def test_real_processes_print_only_their_own_words(text):
         assert done.stdout.strip()
         assert "\x1b" not in done.stdout
         assert [line for line in done.stderr.splitlines() if not line.startswith("Note: ")] == []
+
+
+def test_the_demo_checks_the_backend_that_it_runs_and_asks_for_both_engines(monkeypatch):
+    """tests/install runs it on the real demo model, with the real builder."""
+    builds, quick = [], partial(txl_export.run_benchmark, steps=1, cold_start=False)
+
+    def build(bundle, folder, attention="auto", **_):
+        builds.append((folder.name, attention))
+        return {}
+
+    monkeypatch.setattr("txl_export.workflows.demo.DEMO_CHECKPOINT", word_checkpoint())
+    monkeypatch.setattr("txl_export.workflows.demo.builder_installed", lambda: True)
+    monkeypatch.setitem(vars(txl_export), "run_benchmark", quick)
+    monkeypatch.setitem(vars(txl_export), "build_engine", build)
+    report = document("demo", "-o", "kept")
+    ran = txl_export.load("kept/bundle").backend.name
+    assert (report["passed"], report["parity"]["backend"], ran) == (True, "fused", "fused")
+    assert any(row["backend"] == "fused" and row["speedup"] for row in report["bench"]["results"])
+    assert builds == [("engine", "auto"), ("engine-plugin", "plugin")]
 
 
 def test_no_arguments_show_the_commands():
@@ -106,8 +128,7 @@ def test_every_flag_has_help(name):
 @pytest.mark.parametrize("library", ["click", "numpy"])
 def test_ctrl_c_during_an_import_prints_no_traceback(library):
     script = f"""
-import os, signal, sys, time
-from txl_export.__main__ import main
+import os, runpy, signal, sys, time
 
 class Interrupter:
     def find_spec(self, name, *_):
@@ -120,7 +141,7 @@ class Interrupter:
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.meta_path.insert(0, Interrupter())
 sys.argv[1:] = ["score", {str(word_bundle())!r}]
-main()
+runpy.run_module("txl_export", run_name="__main__")
 """
     pipe = subprocess.PIPE
     with subprocess.Popen(

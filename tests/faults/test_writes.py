@@ -291,7 +291,18 @@ def test_a_full_temporary_folder_is_named(bundle):
 
 
 def building():
-    return "build", built()[0].folder, "-o", OUT, "--sm", 86, "--parts", "whole"
+    return (
+        "build",
+        built()[0].folder,
+        "-o",
+        OUT,
+        "--sm",
+        86,
+        "--parts",
+        "whole",
+        "--optimization-level",
+        0,
+    )
 
 
 @needs_rtx

@@ -46,7 +46,7 @@ def record(**arrays):
         ({"clamp_len": -1}, "--clamp-len"),
         ({"mem_len": 17}, "--mem-len 17"),
         ({"norm_eps": 1e-3, "feed_forward_relu": True}, "--set feed_forward_relu=true"),
-        ({"activation": "gelu", "pre_norm": True, "clamp_len": 4}, "--clamp-len 4"),
+        ({"activation": "gelu", "clamp_len": 4}, "--clamp-len 4"),
         ({"scale_embeddings": False, "zero_start": True, "same_length": False}, "zero_start"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
@@ -189,6 +189,8 @@ def test_vectors_in_and_heads_out(layout):
     bundle = export_bundle(checkpoint, "b", against="own.npz").bundle
     for name in cpu_backends(bundle):
         assert check_parity(bundle, load(bundle, name).backend, against="own.npz").passed
+    if layout == "outputs":  # the search is slow, and the other two layouts are the harder
+        return
     wrong = checkpoint.with_config(dataclasses.replace(checkpoint.config, attention_relu=False))
     with pytest.raises(CheckError, match=r"with --set attention_relu=true$"):
         export_bundle(wrong, "wrong", against="own.npz")

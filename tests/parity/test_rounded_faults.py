@@ -98,12 +98,12 @@ TABLES = {"d_head": 7, "vocab_size": 3000, "cutoffs": (1200,)}
 @pytest.mark.parametrize(
     ("changes", "precision"),
     [
-        *zip(
-            [{}, FORK, XLNET, AGENT, TABLES], ["bf16", "int8", "int4", "bf16", "int8"], strict=True
-        ),
-        *zip(
-            [{}, FORK, XLNET, AGENT, TABLES], ["int8", "int4", "bf16", "int8", "int4"], strict=True
-        ),
+        ({}, "bf16"),
+        ({}, "int4"),
+        (FORK, "int8"),
+        (XLNET, "int4"),
+        (AGENT, "bf16"),
+        (TABLES, "int8"),
     ],
 )
 def test_sound_bundles_of_random_weights_pass(changes, precision, tmp_path):

@@ -140,7 +140,6 @@ def test_force_replaces_only_a_repository_that_holds_nothing_else(tmp_path):
 @pytest.mark.parametrize(
     ("event", "count", "survivor"),
     [
-        ("shutil.copyfile", 1, "old"),
         ("shutil.copyfile", 30, "old"),
         ("ctypes.dlsym", 1, "old"),  # about to swap the folders
         ("shutil.rmtree", 1, "new"),

@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 from collections import Counter
@@ -152,6 +153,8 @@ def test_plain_data_round_trips(name):
     restored = tokenizer_from_dict(json.loads(json.dumps(original.to_dict())))
     assert restored.to_dict() == original.to_dict()
     assert encode_pieces(restored, [text]) == encode_pieces(original, [text])
+    sent = pickle.loads(pickle.dumps(original))  # as a bundle is, to the process that builds
+    assert encode_pieces(sent, [text]) == encode_pieces(original, [text])
 
 
 @pytest.mark.parametrize("name", ["moses", "pairs", "text8", "bytes"])

@@ -26,7 +26,7 @@ BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate
 
 
 def _compiled(definition: Mapping[str, Any]) -> Any:
-    """The library's tokenizer. Its JSON form is read by every release."""
+    """Returns the library's tokenizer. Its JSON form is read by every release."""
     tokenizers = optional.require("tokenizers", "this vocabulary")
     try:
         engine = tokenizers.Tokenizer.from_str(json.dumps(definition))

@@ -6,7 +6,7 @@ import codecs
 import inspect
 import re
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -115,6 +115,10 @@ class Tokenizer(ABC):
         renamed |= {"start": "line_start", "end": "line_end"}
         names = "kind", *inspect.signature(type(self)).parameters
         return {name: getattr(self, renamed.get(name, name)) for name in names}
+
+    def __reduce__(self) -> Any:
+        """Leaves out the caches, which can't be pickled."""
+        return partial(type(self), **{k: v for k, v in self.to_dict().items() if k != "kind"}), ()
 
     def decoder(self, *, raw: bool | None = None) -> Decoder:
         return Decoder(self)
