@@ -48,8 +48,9 @@ FROM ?= wheel
 install-check: $(VENV)/.test edge
 	$(BIN)/pytest tests/install "tests/install/check_full_install.py::test_demo_runs[$(FROM)]"
 
-benchmarks: $(VENV)/.test .venv-transformers/.installed
-	$(BIN)/python -m benchmarks.peers --transformers-python .venv-transformers/bin/python
+benchmarks: $(VENV)/.test .venv-transformers/.installed .venv-engines/.installed
+	$(BIN)/python -m benchmarks.peers --transformers-python .venv-transformers/bin/python \
+		--engines-python .venv-engines/bin/python
 
 # In an environment of its own, with the builder that suits this machine's chip and driver.
 gpu-check:
@@ -79,6 +80,8 @@ $(VENV)/.test: $(VENV)/.demo requirements/test.txt requirements/openvino.txt
 .venv-server/.installed .venv-lm-eval/.installed: PIP_OPTIONS = --no-deps
 .venv-edge/.installed: PIP_OPTIONS = -c requirements/pins.txt
 .venv-edge/.installed: requirements/pins.txt
+.venv-engines/.installed: PIP_OPTIONS = --no-cache-dir
+.venv-engines/.installed: export CMAKE_ARGS = -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 .venv-%/.installed: requirements/%.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) $(PIP_OPTIONS) -r requirements/$*.txt

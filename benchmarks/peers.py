@@ -1,4 +1,4 @@
-"""The fused backend beside ONNX Runtime, OpenVINO, PyTorch, transformers 4.37.2 and the floor.
+"""The fused backend beside other engines, and beside the least time that a step could take.
 
 make benchmarks
 """
@@ -6,31 +6,31 @@ make benchmarks
 import math
 import statistics
 import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
 import click
 import numpy as np
-import torch
 
-from benchmarks.floor import Floor, Probes
+from benchmarks.floor import BYTES, Floor, Probes
 from benchmarks.openvino_peer import OpenVino
 from benchmarks.publishing import publish, write_option
 from benchmarks.workers import Peer, start_peer
-from txl_export import Bundle, Model, export_bundle, load, load_checkpoint
-from txl_export.backends import Backend
+from txl_export import Backend, Bundle, Model, ModelConfig, export_bundle, load, load_checkpoint
 from txl_export.backends.eager import EagerBackend
 from txl_export.bundle.contract import Precision
 from txl_export.checkpoints import preset_config
 from txl_export.machine.cores import default_threads
-from txl_export.model import ModelConfig
 from txl_export.tasks.timing import TimedStep, TimedTask, recurrent_loop, time_steps, zipf_ids
 
-PEER, COMPILED = "transformers 4.37.2", "torch.compile"
+TRANSFORMERS = "transformers 4.37.2"
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 ON_ONNX_RUNTIME = ("fp32", "int8", "int4")  # it is no faster in the other two
-RUNS, SLOW_STEPS = 3, 10
+RUNS, SLOW_STEPS, BURSTS = 3, 10, 5
 
 Times = dict[str, float]  # milliseconds for a step, in one run
 
@@ -56,42 +56,46 @@ WORKLOADS = {
 
 
 class Contenders:
-    """All run the weights that the peer made, and the fp32 ones must give its losses."""
+    """All but the GPT-2 engines run transformers' weights, and in fp32 must give its losses."""
 
-    def __init__(self, folder: Path, config: ModelConfig, peer: Peer) -> None:
-        self._config, self._peer, self._threads = config, peer, default_threads()
-        peer.ask(sizes=config.to_dict(), folder=str(folder / "weights"), threads=self._threads)
+    def __init__(self, folder: Path, config: ModelConfig, transformers: Peer) -> None:
+        self._config, self._transformers, self._threads = config, transformers, default_threads()
+        self._job = {"sizes": config.to_dict(), "threads": self._threads}
+        transformers.ask(**self._job, folder=str(folder / "weights"))
         checkpoint = load_checkpoint(folder / "weights")
         bundles: dict[str, Bundle] = {
             p: export_bundle(checkpoint, folder / p, segment_len=64, precision=p).bundle
             for p in PRECISIONS
         }
         self._exact = bundles["fp32"]
-        eager, compiled = (
-            EagerBackend(checkpoint.model(), self._exact.contract, self._threads) for _ in range(2)
-        )
-        compiled.model.compile(dynamic=False)
-        self._torch: dict[str, Backend] = {"eager": eager, COMPILED: compiled}
-        self._ours = {
+        self._eager = EagerBackend(checkpoint.model(), self._exact.contract, self._threads)
+        self._ours: dict[str, Backend] = {
             f"ONNX Runtime, {p}": load(bundles[p], "onnxruntime").backend for p in ON_ONNX_RUNTIME
         }
         self._ours |= {f"fused, {p}": load(bundles[p], "fused").backend for p in PRECISIONS}
+        self._gpt2: list[tuple[str, Callable[..., float]]] = []
+        # Each other engine's precision. OpenVINO's default is bf16 on a CPU that has that.
+        self.rivals = {"OpenVINO, f32": "fp32", "OpenVINO, its default": "bf16"}
         self._check_losses()
+
+    def add_gpt2(self, engine: str, peer: Peer, folder: Path) -> None:
+        settings = peer.ask(**self._job, engine=engine, folder=str(folder / engine))
+        for index, (name, precision) in enumerate(settings):
+            self._gpt2.append((name, partial(peer.ask, setting=index)))
+            self.rivals[name] = precision
 
     def runs(self, workload: Workload) -> list[Times]:
         config, shape = self._config, (1, workload.length, workload.task)
         # These take ten or a hundred times as long, so they get fewer steps.
-        slow = {PEER: self._peer_loop(workload)}
-        slow |= {name: recurrent_loop(backend, *shape) for name, backend in self._torch.items()}
+        slow = {TRANSFORMERS: self._transformers_loop(workload)}
+        slow["eager"] = recurrent_loop(self._eager, *shape)
         for name, exact in ("OpenVINO, f32", True), ("OpenVINO, its default", False):
-            slow[name] = OpenVino(self._exact, workload.length, self._threads, exact=exact).loop(
-                workload.task
-            )
-        for _ in range(3):  # compilation is not part of the warm-up's time allowance
-            slow[COMPILED]()
+            openvino = OpenVino(self._exact, workload.length, self._threads, exact=exact)
+            slow[name] = openvino.loop(workload.task)
         fast = {name: recurrent_loop(backend, *shape) for name, backend in self._ours.items()}
-        whole = math.log(2 * config.vocab_size + 1)
-        masses = [math.log((ids.stop + 0.5) / (ids.start + 0.5)) / whole for ids in config.clusters]
+        bursts = [partial(ask, length=workload.length) for _, ask in self._gpt2]
+        total = math.log(2 * config.vocab_size + 1)
+        masses = [math.log((ids.stop + 0.5) / (ids.start + 0.5)) / total for ids in config.clusters]
         floors = {
             f"floor, {p}": Floor(self._ours[f"fused, {p}"], workload.length, masses)
             for p in PRECISIONS
@@ -99,86 +103,96 @@ class Contenders:
         probes = Probes(floors, self._threads)
 
         def run() -> Times:
-            loops = [*slow.values(), *fast.values(), *probes.steps()]
-            counts = [SLOW_STEPS] * len(slow) + [workload.steps] * (len(loops) - len(slow))
-            timings = time_steps(loops, counts)
-            named = dict(zip(slow | fast, timings, strict=False))
-            # A median would leave out our steps that pay for a tail cluster.
-            times = {
-                n: t.mean_ms if config.cutoffs and n in fast else t.p50_ms for n, t in named.items()
-            }
-            return times | probes.floors(timings[len(named) :])
+            loops = [*slow.values(), *bursts, *fast.values(), *probes.steps()]
+            counts = [SLOW_STEPS] * len(slow) + [BURSTS] * len(bursts)
+            timings = iter(
+                time_steps(loops, counts + [workload.steps] * (len(loops) - len(counts)))
+            )
+            times = {name: next(timings).p50_ms for name in slow}
+            for name, _ in self._gpt2:  # each times itself, and its best setting counts
+                times[name] = min(times.get(name, math.inf), next(timings).device_p50_ms or 0)
+            for name, timing in zip(fast, timings, strict=False):
+                # A median would leave out our steps that pay for a tail cluster.
+                times[name] = timing.mean_ms if config.cutoffs else timing.p50_ms
+            return times | probes.floors(list(timings))
 
         return [run() for _ in range(RUNS)]
 
-    def _peer_loop(self, workload: Workload) -> TimedStep:
+    def _transformers_loop(self, workload: Workload) -> TimedStep:
         """Its timings include a round trip through a pipe, well under a thousandth of a step."""
         random = np.random.default_rng(0)
 
         def step() -> None:
             ids = zipf_ids(random, self._config.vocab_size, (workload.length + 1,))
-            self._peer.ask(task=workload.task, ids=ids.tolist())
+            self._transformers.ask(task=workload.task, ids=ids.tolist())
 
         return step
 
     def _check_losses(self) -> None:
         ids = zipf_ids(np.random.default_rng(1), self._config.vocab_size, (3 * 64 + 1,))
         segments = [ids[at : at + 65] for at in (0, 64, 128)]
-        theirs = np.ravel([self._peer.ask(task="score", ids=s.tolist()) for s in segments])
-        exact = self._torch | {
-            n: b for n, b in self._ours.items() if b.contract.precision == "fp32"
+        theirs = np.ravel([self._transformers.ask(task="score", ids=s.tolist()) for s in segments])
+        exact = {n: b for n, b in self._ours.items() if b.contract.precision == "fp32"}
+        found = {
+            name: Model(self._exact, backend).score(ids).per_token
+            for name, backend in (exact | {"eager": self._eager}).items()
         }
-        found = {name: Model(self._exact, b).score(ids).per_token for name, b in exact.items()}
         openvino = OpenVino(self._exact, 64, self._threads, exact=True)
         found["OpenVINO"] = np.concatenate([openvino.losses(segment) for segment in segments])
         for name, losses in found.items():
             np.testing.assert_allclose(np.asarray(losses), theirs, atol=1e-3, err_msg=name)
 
 
-def report(results: dict[str, list[Times]], write: bool) -> None:
-    def milliseconds(name: str) -> list[str]:
-        medians = (statistics.median(run[name] for run in runs) for runs in results.values())
-        return [f"{ms:.{(ms < 100) + (ms < 10)}f}" for ms in medians]
+def report(results: dict[str, list[Times]], rivals: dict[str, str], write: bool) -> None:
+    def milliseconds(runs: list[Times], name: str) -> str:
+        if name not in runs[0]:
+            return ""
+        ms = statistics.median(run[name] for run in runs)
+        return f"{ms:.{(ms < 100) + (ms < 10)}f}"
 
-    def ratios(above: str, below: str, form: str = "{:.1f}x") -> list[str]:
-        """Each is taken within its run."""
-        medians = (
-            statistics.median(r[above] / r[below] for r in runs) for runs in results.values()
-        )
-        return list(map(form.format, medians))
+    def ratio(runs: list[Times], above: str, below: str) -> float:
+        return statistics.median(run[above] / run[below] for run in runs)
+
+    def lead(runs: list[Times], precision: str) -> str:
+        """Over the fastest engine that has this precision or a finer one."""
+        names = [n for n, p in rivals.items() if BYTES[p] >= BYTES[precision] and n in runs[0]]
+        least, name = min((ratio(runs, n, f"fused, {precision}"), n) for n in names)
+        return f"{least:.2f}x ({name.split(',')[0]})"
 
     names = next(iter(results.values()))[0]
-    publish("peers", ["ms for a step", *results], [[n, *milliseconds(n)] for n in names], write)
+    rows = [[name, *(milliseconds(runs, name) for runs in results.values())] for name in names]
+    publish("peers", ["ms for a step", *results], rows, write)
     rows = [
-        [f"{p}, over ONNX Runtime's {rival}", *ratios(f"ONNX Runtime, {rival}", f"fused, {p}")]
+        [p, *(f"{ratio(runs, f'fused, {p}', f'floor, {p}'):.2f}" for runs in results.values())]
         for p in PRECISIONS
-        for rival in [p if p in ON_ONNX_RUNTIME else "fp32"]
     ]
-    rows += [
-        [f"{p}, time / floor", *ratios(f"fused, {p}", f"floor, {p}", "{:.2f}")] for p in PRECISIONS
-    ]
-    publish("ratios", ["The fused backend", *results], rows, write, machine=False)
-    rows = [[p, *ratios(PEER, f"fused, {p}", "{:.0f}x")] for p in PRECISIONS if p != "fp16"]
-    publish("headline", ["", *results], rows, write)
+    publish("floor", ["Our time / the floor", *results], rows, write, machine=False)
+    base = [results[workload.label] for workload in WORKLOADS["base"]]
+    rows = [[p, *(lead(runs, p) for runs in base)] for p in PRECISIONS]
+    publish("headline", ["Precision", "A segment of 64 tokens", "One token"], rows, write)
 
 
 @click.command(help=__doc__)
 @click.option("--transformers-python", required=True, help="A Python with transformers 4.37.2.")
+@click.option("--engines-python", required=True, help="A Python with requirements/engines.txt.")
 @write_option
-def main(transformers_python: str, write: bool) -> None:
-    results = {}
-    for name, workloads in WORKLOADS.items():
-        torch.compiler.reset()
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            start_peer(transformers_python, "transformers_peer") as peer,
-        ):
-            contenders = Contenders(Path(folder), preset_config(name), peer)
-            for workload in workloads:
+def main(transformers_python: str, engines_python: str, write: bool) -> None:
+    results, rivals = {}, {}
+    for name in WORKLOADS:
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            transformers = stack.enter_context(start_peer(transformers_python, "transformers_peer"))
+            contenders = Contenders(folder, preset_config(name), transformers)
+            # Neither has an adaptive softmax, so they would compute all of a word model's logits.
+            for engine in ("llama.cpp", "CTranslate2") if name == "base" else ():
+                peer = stack.enter_context(start_peer(engines_python, "gpt2_peers"))
+                contenders.add_gpt2(engine, peer, folder)
+            for workload in WORKLOADS[name]:
                 click.echo(f"Timing {workload.label}", err=True)
                 results[workload.label] = contenders.runs(workload)
+            rivals |= contenders.rivals
             del contenders
-    report(results, write)
+    report(results, rivals, write)
 
 
 if __name__ == "__main__":

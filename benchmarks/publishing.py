@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from txl_export.backends.cpu.binding import instruction_sets
-from txl_export.machine.description import describe_machine
+from txl_export.machine import describe_machine
 
 ROOT = Path(__file__).parents[1]
 

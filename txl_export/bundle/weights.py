@@ -11,9 +11,9 @@ from txl_export.bundle.contract import Contract
 from txl_export.bundle.dtypes import DTYPES
 from txl_export.bundle.folder import Bundle
 from txl_export.bundle.tensorfile import TensorEntry, read_entries
+from txl_export.model.config import INT4_BLOCK
 from txl_export.optional import require
 
-INT4_BLOCK = 64  # inputs that share a scale: the fewest that TensorRT takes
 SCALES = "_scales"
 
 

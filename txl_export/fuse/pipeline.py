@@ -34,8 +34,7 @@ from txl_export.fuse.rewrite import fused_output, mask_shortcuts
 from txl_export.fuse.sites import Site, find_site
 from txl_export.fuse.traces import Run, trace_model
 from txl_export.progress import StageProgress, no_stages
-from txl_export.storage.atomic import check_writable, new_file
-from txl_export.storage.replaceable import identity
+from txl_export.storage.atomic import check_writable, identity, new_file
 
 Location = str | os.PathLike[str]
 

@@ -40,7 +40,7 @@ class FusedBackend(Backend):
         self.device = (
             f"{cpu_device(threads)}, {self.instruction_set}, {self.memory_precision} memory"
         )
-        self.pool = _FusedPool(self.contract, model, _FusedHead(self.contract, model))
+        self.pool = _LibraryPool(self.contract, model, _LibraryHead(self.contract, model))
 
 
 def why_unavailable(bundle: Bundle) -> TxlError | None:
@@ -111,7 +111,7 @@ def _close(loaded: ctypes.CDLL, handle: ctypes.c_void_p, streams: dict[int, int 
     loaded.txl_close(handle)
 
 
-class _FusedHead(Head):
+class _LibraryHead(Head):
     """The library reduces logits as it makes them, so only answers come back."""
 
     def __init__(self, contract: Contract, model: _Handles) -> None:
@@ -161,7 +161,7 @@ class _FusedHead(Head):
         return self._model.handle, address(distribution.vector), address(distribution.first)
 
 
-class _FusedPool(Pool):
+class _LibraryPool(Pool):
     """Each slot is a stream of the library, so a change of batch copies nothing."""
 
     def __init__(self, contract: Contract, model: _Handles, head: Head) -> None:

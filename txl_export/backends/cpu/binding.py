@@ -103,10 +103,8 @@ def instruction_sets() -> list[str]:
 
 
 def address(array: Any) -> int:
-    """Of a contiguous NumPy array, which the caller keeps alive."""
+    """Returns a contiguous array's address, in a third of the time of `.ctypes.data`."""
     try:
-        return ctypes.addressof(
-            ctypes.c_char.from_buffer(array)
-        )  # a third of `.ctypes.data`'s time
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError):  # read-only, or empty
         return array.ctypes.data

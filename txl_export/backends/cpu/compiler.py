@@ -18,10 +18,8 @@ SOURCES = LIBRARY.with_name("kernels")
 ZIG = (sys.executable, "-m", "ziglang")
 OLDEST_GLIBC, OLDEST_MACOS = "2.17", 13
 
-_FLAGS = (
-    "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti",
-    "-fno-math-errno", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi",
-)  # fmt: skip
+_LANGUAGE = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti")
+_FLAGS = (*_LANGUAGE, "-fno-math-errno", "-ffp-contract=off", "-Wall", "-Wextra", "-Wno-psabi")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 _INSTRUCTION_SETS: dict[str, dict[str, Sequence[str]]] = {
@@ -78,19 +76,8 @@ def compile_library(
             list(pool.map(_run, commands))
         draft = Path(folder, output.name)
         naming = [] if "macos" in target else [f"-Wl,-soname,{LIBRARY.name}"]
-        _run(
-            [
-                *link_with,
-                "-shared",
-                *flags,
-                *naming,
-                *objects.values(),
-                "-lm",
-                "-pthread",
-                "-o",
-                str(draft),
-            ]
-        )
+        inputs = [*objects.values(), "-lm", "-pthread"]
+        _run([*link_with, "-shared", *flags, *naming, *inputs, "-o", str(draft)])
         return draft.replace(output)
 
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "product.h"
-#include "rowwise.h"
 
 namespace txl {
 namespace {

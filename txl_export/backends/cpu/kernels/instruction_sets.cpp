@@ -1,8 +1,8 @@
-#include "instruction_sets.h"
-
+// Chooses among the compiled kernels at run time.
 #include <string.h>
 
 #include "../txl.h"
+#include "kernels.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

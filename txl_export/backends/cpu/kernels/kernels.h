@@ -190,8 +190,14 @@ struct Kernels {
   void (*restore_shapes)(const RegisterShapes&);
 };
 
+// The best that this CPU can run if `name` is null. Null if it can't run the one named.
+const Kernels* find_kernels(const char* name);
+
 static constexpr size_t key_strip_bytes(const AttentionShape& s) {
   return strip_bytes(key_format(s.format), s.d_head);
+}
+static constexpr ptrdiff_t value_line(const AttentionShape& s) {
+  return round_up(s.d_head, kLane) * column_bytes(s.format);
 }
 
 // Floats in one query's row of scores, and of position terms.

@@ -15,10 +15,6 @@ constexpr struct {
                    {"bf16", Format::kBfloat16},
                    {"int8", Format::kScaledInt8}};
 
-ptrdiff_t value_line(const AttentionShape& s) {
-  return round_up(s.d_head, kLane) * column_bytes(s.format);
-}
-
 }  // namespace
 
 txl_status parse_precision(const char* name, Format& format) {

@@ -50,9 +50,8 @@ void put_key(const AttentionShape& s, Keys keys, int column, const float* key, f
 void put_value(const AttentionShape& s, Values values, int slot, const float* value,
                float* scratch) {
   const int width = round_up(s.d_head, kLane);
-  const ptrdiff_t line = width * column_bytes(s.format);
   char *words = reinterpret_cast<char*>(scratch + width),
-       *out = values.data + slot / depth_of(s.format) * line;
+       *out = values.data + slot / depth_of(s.format) * value_line(s);
   const float scale = encode(s, value, scratch, depth_of(s.format) == 1 ? out : words);
   if (values.scales) values.scales[slot] = scale;
   if (depth_of(s.format) == 1) return;

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "instruction_sets.h"
 #include "memory.h"
 
 namespace txl {
