@@ -36,7 +36,6 @@ QUICK = [
     ("plugin", "plain", "fp32"),
     ("native", "odd", "int4"),
     ("plugin", "xlnet without memory", "fp32"),
-    ("native", "xlnet with hidden memory", "bf16"),
 ]
 _KINDS = [
     (a, m) for a in ("native", "plugin") for m in MODELS if a == "native" or "hidden" not in m
@@ -45,6 +44,7 @@ _IN_EVERY_PRECISION = "odd", "projected", "xlnet", "hidden memory"
 EVERY = [
     (a, m, p) for a, m in _KINDS for p in TOLERANCES if p == "fp32" or m in _IN_EVERY_PRECISION
 ]
+EVERY.append(("native", "xlnet with hidden memory", "bf16"))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from txl_export.tensorrt.target import Target
 pytestmark = needs_rtx
 
 TABLE = 9000 * 128  # elements, which are nine tenths of this model's weights
+BUILDS = cases([("int8", "native")], [("fp16", "native"), ("int8", "plugin")])
 
 
 @functools.cache
@@ -43,20 +44,22 @@ def ring_copies(plan):
     return sum(64 in axes and any(19 <= n <= 24 for n in axes) for axes, _ in written)
 
 
-def test_only_the_whole_engine_with_native_attention_copies_a_ring():
-    assert ring_copies(plans("fp16", "native")["whole"]) > 0
-    assert ring_copies(plans("fp16", "native")["body"]) == 0
-    assert [ring_copies(plan) for plan in plans("int8", "plugin").values()] == [0, 0]
+@pytest.mark.parametrize(("precision", "attention"), BUILDS)
+def test_only_the_whole_engine_with_native_attention_copies_a_ring(precision, attention):
+    copies = {part: ring_copies(plan) > 0 for part, plan in plans(precision, attention).items()}
+    assert copies == {"whole": attention == "native", "body": False}
 
 
-def test_a_tied_table_is_stored_once_in_the_whole_engine_and_never_in_a_body():
-    assert 2 * TABLE < plans("fp16", "native")["whole"]["weights"] < 2.5 * TABLE
-    assert plans("fp16", "native")["body"]["weights"] < TABLE / 3
-    assert plans("int8", "plugin")["body"]["weights"] < TABLE / 3
+@pytest.mark.parametrize(("precision", "attention"), BUILDS)
+def test_a_tied_table_is_never_in_a_body_and_in_fp16_once_in_the_whole_engine(precision, attention):
+    assert plans(precision, attention)["body"]["weights"] < TABLE / 3
+    if precision == "fp16":
+        assert 2 * TABLE < plans(precision, attention)["whole"]["weights"] < 2.5 * TABLE
 
 
 @pytest.mark.parametrize(
-    ("precision", "attention"), cases([("int8", "plugin")], [("int4", "native")])
+    ("precision", "attention"),
+    cases([("int8", "native")], [("int8", "plugin"), ("int4", "native")]),
 )
 @pytest.mark.parametrize("part", ["whole", "body"])
 def test_quantized_products_take_fp16_and_no_weights_are_dequantized_whole(
@@ -71,4 +74,4 @@ def test_quantized_products_take_fp16_and_no_weights_are_dequantized_whole(
 
 
 def test_the_engine_never_allocates_by_itself():
-    assert all(plan["user_allocation"] for plan in plans("fp16", "native").values())
+    assert all(plan["user_allocation"] for plan in plans("int8", "native").values())

@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from txl_export.bundle import Bundle, Contract
 from txl_export.bundle.contract import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
 from txl_export.bundle.manifest import Source
 from txl_export.export.weights import write_model
+from txl_export.machine.onnx_runtime import load_onnxruntime
 from txl_export.streams.registry import open_backend
 
 # `make test-kernels` sets this, and adds the cases that take too long for every run.
@@ -90,12 +92,20 @@ def bundle_of(model="plain", precision="fp32"):
     return Bundle.seal(folder, contract, source)
 
 
+def on_the_cpu(bundle):
+    """Left to itself, ONNX Runtime would round a quantized model's activations to int8 too."""
+    if bundle.contract.precision not in ("int8", "int4"):
+        return open_backend(bundle, "onnxruntime", threads=1)
+    options = load_onnxruntime().SessionOptions()
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    with mock.patch("onnxruntime.SessionOptions", return_value=options):
+        return open_backend(bundle, "onnxruntime-whole", threads=1)
+
+
 def assert_follows_the_cpu(backend, bundle, lengths=(8, 7, 1, 8), streams=3, seed=0):
     """Steps ragged batches whose members change, with a fork and a restore half way."""
     contract, random = bundle.contract, np.random.default_rng(seed)
-    # ONNX Runtime's usual backend would round a quantized model's activations too.
-    oracle = "onnxruntime-whole" if contract.precision in ("int8", "int4") else "onnxruntime"
-    cpu, atol = open_backend(bundle, oracle, threads=1), TOLERANCES[contract.precision]
+    cpu, atol = on_the_cpu(bundle), TOLERANCES[contract.precision]
     pools = backend.pool, cpu.pool
     reads_all = EVERY_CASE or contract.precision == "fp32"  # it takes a kernel of its own
     slots = [[pool.take() for _ in range(streams)] for pool in pools]

@@ -56,16 +56,14 @@ def test_one_token(name, multiprocessors):
     check(shortened(NAMED[name], 1), 80, multiprocessors)
 
 
-_WIDEST = itertools.product(("float32", "float16"), (128, 250, 256), (80, 86, 90, 120))
-
-
-@pytest.mark.parametrize(("dtype", "d_head", "sm"), cases([("float32", 80, 80)], _WIDEST))
-def test_the_widest_heads(dtype, d_head, sm):
-    spec = replace(TWO_WAY.spec, dtype=dtype, d_head=d_head)
-    check(replace(shortened(TWO_WAY, 3), spec=spec), sm, WAYS["split"])
-
-
 if EVERY_CASE:
+
+    @pytest.mark.parametrize("sm", [80, 86, 90, 120])
+    @pytest.mark.parametrize("d_head", [80, 128, 250, 256])
+    @pytest.mark.parametrize("dtype", ["float32", "float16"])
+    def test_the_widest_heads(dtype, d_head, sm):
+        spec = replace(TWO_WAY.spec, dtype=dtype, d_head=d_head)
+        check(replace(shortened(TWO_WAY, 3), spec=spec), sm, WAYS["split"])
 
     @pytest.mark.parametrize("seed", range(60))
     def test_random_shapes(seed):

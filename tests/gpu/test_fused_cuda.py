@@ -34,14 +34,7 @@ RULES = [
     Rule(2.0, 40, 0.8),
     Rule(1.5, top_p=0.6),
 ]
-QUICK = [
-    ("projected", "fp32"),
-    ("agent", "fp32"),
-    ("odd", "int8"),
-    ("odd", "int4"),
-    ("hidden memory", "fp32"),
-    ("xlnet", "bf16"),
-]
+QUICK = [("projected", "fp32"), ("odd", "int4"), ("hidden memory", "fp32")]
 
 
 @pytest.fixture
@@ -112,11 +105,9 @@ def test_a_step_is_five_launches_a_layer_plus_four_and_one_wait(model):
     np.testing.assert_allclose(np.concatenate(losses, 1), wanted, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("model", "precision", "per_layer"), [("hidden memory", "fp32", 6), ("agent", "fp32", 7)]
-)
-def test_hidden_memories_and_gates_take_more(gpu, model, precision, per_layer):
-    pool = pool_of(model, precision)
+@pytest.mark.parametrize(("model", "per_layer"), cases([("hidden memory", 6)], [("agent", 7)]))
+def test_hidden_memories_and_gates_take_more(gpu, model, per_layer):
+    pool = pool_of(model)
     segment = np.zeros((1, 1, 5), np.float32) if model == "agent" else np.zeros((1, 1), np.int64)
     pool.step([pool.take()], segment, np.array([1]))
     assert len(gpu.launches) - 2 * per_layer == (4 if model == "agent" else 2)
@@ -131,19 +122,13 @@ def test_it_gives_upstreams_losses(gpu, name):
     checkpoint = checkpoint.with_config(checkpoint.config.with_lengths(**lengths_of(run)))
     bundle = export_bundle(checkpoint, scratch_folder(), target="onnx").bundle
     ids, size = np.array(record["tokens"]), run["segment_len"]
-    streams, most = (
-        Rows(open_backend(bundle, "fused-cuda"), len(ids)),
-        5 * checkpoint.config.n_layers + 4,
-    )
+    streams = Rows(open_backend(bundle, "fused-cuda"), len(ids))
+    most, wanted = 5 * checkpoint.config.n_layers + 4, np.array(run["nll"])
     for start in range(0, ids.shape[1] - 1, size):
         gpu.reset_counts()
-        piece, wanted = (
-            ids[:, start : start + size + 1],
-            np.array(run["nll"])[:, start : start + size],
-        )
-        np.testing.assert_allclose(
-            streams.step(piece[:, :-1], piece[:, 1:]).nll(), wanted, atol=1e-4
-        )
+        piece = ids[:, start : start + size + 1]
+        losses = streams.step(piece[:, :-1], piece[:, 1:]).nll()
+        np.testing.assert_allclose(losses, wanted[:, start : start + size], atol=1e-4)
         assert (len(gpu.launches) <= most, gpu.waits) == (True, 1)
 
 
@@ -169,7 +154,7 @@ def assert_samples_as_the_host(there, rules):
 
 @pytest.mark.parametrize(
     ("model", "precision"),
-    cases([("projected", "fp32"), ("odd", "int8")], [("odd", p) for p in TOLERANCES]),
+    cases([("projected", "fp32"), ("odd", "fp32")], [("odd", p) for p in TOLERANCES]),
 )
 def test_samples_and_top_tokens_are_the_hosts(gpu, monkeypatch, model, precision):
     set_biases(monkeypatch, tails_bias=[4.0, 7.0] if model == "odd" else [1.0, 2.0])

@@ -54,8 +54,9 @@ with SimulatedGpu(multiprocessors=4):
     results = kernel_speed.measure(Device(), Case(CAUSAL.spec, 8, [8], [400]), "cpu", repeats=1)
     assert tuple(results) == kernel_speed.RIVALS
     assert all(0 < error < 5e-3 for _, error in results.values()), results
-    sizes = {"d_model": 32, "n_heads": 2, "d_head": 16, "d_inner": 64, "segment_len": 6, "mem_len": 5}
-    config = fused_cuda.ModelConfig(vocab_size=50, cutoffs=(20,), n_layers=1, **sizes)
+    sizes = {"d_model": 32, "n_heads": 2, "d_head": 16, "d_inner": 64, "n_layers": 1}
+    lengths = {"segment_len": 8, "mem_len": 10, "clamp_len": 7, "same_length": True}
+    config = fused_cuda.ModelConfig(vocab_size=50, cutoffs=(20,), **sizes, **lengths)
     for precision in sys.argv[1:]:
         error, misses = fused_cuda.check(config, precision, seeds=1)
         assert (0 < error < fused_cuda.TOLERANCES[precision], misses) == (True, 0), (error, misses)
