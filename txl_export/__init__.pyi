@@ -60,4 +60,5 @@ from .workflows.export import ExportResult as ExportResult
 from .workflows.export import export_bundle as export_bundle
 from .workflows.inspect import inspect_path as inspect_path
 
+__all__: list[str]
 __version__: str

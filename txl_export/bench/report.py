@@ -150,7 +150,7 @@ class BenchReport:
 
     def to_markdown(self) -> str:
         """Returns the tables, conclusions, notes and problems as Markdown."""
-        tables = [f"{title}:\n\n{markdown_table(*table)}" for title, table in self.tables().items()]
+        tables = [f"{title}:\n\n{_markdown_table(*each)}" for title, each in self.tables().items()]
         *conclusions, machine = self.conclusions()
         first = _escaped(f"Bundle {self.bundle}, task {self.task}, on {machine}")
         rest = map(_escaped, (*conclusions, *self.notes, *map(str, self.problems)))
@@ -195,7 +195,7 @@ def describe_devices(rows: Iterable[BenchRow]) -> str:
     return ", ".join(dict.fromkeys(part for row in rows for part in row["device"].split(", ")))
 
 
-def markdown_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _markdown_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [map(_escaped, headers), ["---"] * len(headers), *(map(_escaped, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 

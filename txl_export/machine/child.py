@@ -50,13 +50,11 @@ def run_in_child(
                 pickle.dump((function, arguments, progress is not None), child.stdin)
                 child.stdin.flush()
             with suppress(EOFError, pickle.UnpicklingError):
-                while True:
-                    kind, content = pickle.load(child.stdout)
-                    if kind == "result":
-                        return content
-                    if kind == "error":
-                        raise content
-                    (progress or no_stages)(*content)
+                while (message := pickle.load(child.stdout))[0] == "progress":
+                    (progress or no_stages)(*message[1])
+                if message[0] == "error":
+                    raise message[1]
+                return message[1]
             status = child.wait()
         finally:
             timer.cancel()

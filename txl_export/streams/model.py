@@ -149,8 +149,8 @@ class Model:
         if len(prompt.inputs):
             return prompt
         self.check_predicts()
-        tokenizer = self.bundle.tokenizer if self.backend.contract.input == "tokens" else None
-        if tokenizer is None or tokenizer.start is None:
+        tokenizer = self.bundle.tokenizer
+        if not tokenizer or tokenizer.start is None or self.backend.contract.input != "tokens":
             raise InputError(NO_PROMPT)
         return prompt._replace(inputs=np.array([tokenizer.start], np.int64))
 

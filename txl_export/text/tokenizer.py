@@ -140,10 +140,8 @@ class Tokenizer(ABC):
     @cached_property
     def pieces(self) -> list[bytes]:
         """Each token's bytes in the middle of a text, where it may begin with a space."""
-        return [
-            self.decode([token, token]).removeprefix(self.decode([token])).encode()
-            for token in range(self.vocab_size)
-        ]
+        tokens = range(self.vocab_size)
+        return [self.decode([t, t]).removeprefix(self.decode([t])).encode() for t in tokens]
 
     @cached_property
     def names(self) -> list[str]:
