@@ -173,8 +173,8 @@ def _ctranslate2_step(model: Any, sizes: Sizes, length: int) -> list[float]:
 
 def burst(step: Step, length: int) -> float:
     """Returns the median of some steps in a row, so that no wait for the pipe idles its threads."""
-    times, end = [], time.perf_counter() + BURST_SECONDS
-    while not times or time.perf_counter() < end:
+    end, times = time.perf_counter() + BURST_SECONDS, step(length)
+    while time.perf_counter() < end:
         times += step(length)
     return statistics.median(times)
 

@@ -103,7 +103,7 @@ class Contenders:
         probes = Probes(floors, self._threads)
 
         def run() -> Times:
-            loops = [*slow.values(), *bursts, *fast.values(), *probes.steps()]
+            loops: list[TimedStep] = [*slow.values(), *bursts, *fast.values(), *probes.steps()]
             counts = [SLOW_STEPS] * len(slow) + [BURSTS] * len(bursts)
             timings = iter(
                 time_steps(loops, counts + [workload.steps] * (len(loops) - len(counts)))
@@ -177,7 +177,8 @@ def report(results: dict[str, list[Times]], rivals: dict[str, str], write: bool)
 @click.option("--engines-python", required=True, help="A Python with requirements/engines.txt.")
 @write_option
 def main(transformers_python: str, engines_python: str, write: bool) -> None:
-    results, rivals = {}, {}
+    results: dict[str, list[Times]] = {}
+    rivals: dict[str, str] = {}
     for name in WORKLOADS:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -17,9 +17,14 @@ write_option = click.option(
 
 
 def publish(
-    name: str, headers: Sequence[str], rows: Sequence[Sequence[object]], write: bool,
-    note: str = "", *, machine: bool = True,
-) -> None:  # fmt: skip
+    name: str,
+    headers: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    write: bool,
+    note: str = "",
+    *,
+    machine: bool = True,
+) -> None:
     lines = [headers, ["---"] * len(headers), *rows]
     table = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
     text = f"{table}\n\n{_machine() if machine else ''} {note}".strip()

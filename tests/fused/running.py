@@ -21,15 +21,24 @@ ROUNDING = {"fp32": 1e-5, "fp16": 3e-3, "bf16": 3e-2, "int8": 3e-2}
 SHAPES = {
     "paper": {"d_model": 64, "d_head": 64, "d_inner": 130, "mem_len": 100, "clamp_len": 70},
     "odd": {
-        "d_model": 50, "d_head": 41, "n_heads": 3, "d_inner": 70, "pre_norm": True, "mem_len": 37,
-        "clamp_len": -1, "same_length": False, "zero_start": True,
-        "vocab_size": 2300, "cutoffs": (1100, 1200), "div_val": 2,
+        "d_model": 50,
+        "d_head": 41,
+        "n_heads": 3,
+        "d_inner": 70,
+        "pre_norm": True,
+        "mem_len": 37,
+        "clamp_len": -1,
+        "same_length": False,
+        "zero_start": True,
+        "vocab_size": 2300,
+        "cutoffs": (1100, 1200),
+        "div_val": 2,
     },
     "deep-products": {"d_inner": 4200, "n_layers": 1, "n_heads": 1, "d_head": 80},
     "fork": FORK,
     "xlnet": XLNET,
     "agent": AGENT,
-}  # fmt: skip
+}
 
 
 def tame_checkpoint(**config):

@@ -141,8 +141,11 @@ def test_bad_arguments_get_a_message_and_change_nothing(stream):
 
     hidden, twice = np.empty((2, 99, 50), np.float32), (c_void_p * 2)(stream, stream)
     for rows, length, lengths, cause in [
-        (2, 1, [1, 1], "once"), (1, 99, [99], "rows of 1 to 29"), (1, 2, [3], "lengths"), (1, 2, [-1], "lengths"),
-    ]:  # fmt: skip
+        (2, 1, [1, 1], "once"),
+        (1, 99, [99], "rows of 1 to 29"),
+        (1, 2, [3], "lengths"),
+        (1, 2, [-1], "lengths"),
+    ]:
         counts = np.array(lengths)
         batch = Batch(
             rows,

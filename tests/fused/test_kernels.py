@@ -133,9 +133,18 @@ def test_a_token_for_each_of_many_streams_changes_no_bit(shape, memory):
 @st.composite
 def configurations(draw):
     flags = (
-        "pre_norm", "zero_start", "inclusive_window", "untied_biases", "gated", "final_norm",
-        "attention_bias", "attention_relu", "feed_forward_relu", "token_types", "scale_embeddings",
-    )  # fmt: skip
+        "pre_norm",
+        "zero_start",
+        "inclusive_window",
+        "untied_biases",
+        "gated",
+        "final_norm",
+        "attention_bias",
+        "attention_relu",
+        "feed_forward_relu",
+        "token_types",
+        "scale_embeddings",
+    )
     config = {name: draw(st.booleans()) for name in flags}
     config |= {
         "d_model": 2 * draw(st.integers(4, 40)),

@@ -14,9 +14,12 @@ from txl_export import load
 def output_of(program, **variables):
     opening = f"import os, sys, txl_export as txl\nbundle = {str(shaped('paper')[0].folder)!r}\n"
     ended = subprocess.run(
-        [sys.executable, "-c", opening + program], env=ENVIRONMENT | variables,
-        capture_output=True, text=True, timeout=120,
-    )  # fmt: skip
+        [sys.executable, "-c", opening + program],
+        env=ENVIRONMENT | variables,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert ended.returncode == 0, ended.stderr
     return ended.stdout.strip()
 

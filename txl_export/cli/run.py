@@ -61,7 +61,6 @@ def run(
     --segment-len affect only the speed.
     """
     from txl_export.bundle import Bundle
-    from txl_export.cli.destinations import check_destinations
     from txl_export.streams import load
     from txl_export.tasks import Predictor, run_files
 
@@ -73,7 +72,7 @@ def run(
         name: choices.pop(name) for name in ("field", "lines", "pooling", "outputs", "batch")
     }
     opened = Bundle(bundle)
-    check_destinations({"--output": output}, opened, inputs)
+    options.check_destinations({"--output": output}, opened, inputs)
     predictor = Predictor(load(opened, **choices), max_length)
     with stages(wanted=bool(output) or not sys.stdout.isatty()) as update:
 

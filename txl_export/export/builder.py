@@ -10,8 +10,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from txl_export.bundle.contract import TensorSpec
 from txl_export.bundle.dtypes import DTYPES
 from txl_export.bundle.tensorfile import TensorEntry
-from txl_export.bundle.weights import INT4_BLOCK, Weight
+from txl_export.bundle.weights import Weight
 from txl_export.export.symbol import Operand, Symbol, Symbols
+from txl_export.model.config import INT4_BLOCK
 
 
 def onnx_type(dtype: str) -> ir.DataType:

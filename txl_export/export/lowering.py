@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from txl_export.bundle.weights import INT4_BLOCK, Weight
+from txl_export.bundle.weights import Weight
 from txl_export.export.builder import GraphBuilder
 from txl_export.export.symbol import FLOAT, Operand, Symbol
+from txl_export.model.config import INT4_BLOCK
 
 _ORT_DOMAIN = "com.microsoft"
 _BFLOAT16 = ir.DataType.BFLOAT16

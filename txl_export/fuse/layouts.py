@@ -26,9 +26,7 @@ class Layout:
     counts: Sizes
     rows: Sizes
     columns: Sizes
-    heads_first: int = (
-        0  # how many heads there are, if one axis runs over them and within them the batch
-    )
+    heads_first: int = 0  # the number of heads, if one axis runs over them and then the batch
 
     def stack(self, array: Array) -> Array:
         moved = array.transpose(self.order)
@@ -63,13 +61,10 @@ def layouts(
         return
     is_long = [any(shape[axis] != 1 for shape in shapes) for axis in range(rank)]
     for order in itertools.permutations(range(rank)):
-        layout = Layout(
-            value,
-            order,
-            [math.prod(shape[axis] for axis in order[:-2]) for shape in shapes],
-            *([shape[axis] for shape in shapes] for axis in order[-2:]),
-        )
-        pairs = (counts, layout.counts), (rows, layout.rows), (columns, layout.columns)
+        stacked = [math.prod(shape[axis] for axis in order[:-2]) for shape in shapes]
+        heights, widths = ([shape[axis] for shape in shapes] for axis in order[-2:])
+        layout = Layout(value, order, stacked, heights, widths)
+        pairs = (counts, stacked), (rows, heights), (columns, widths)
         key = tuple(axis for axis in order if is_long[axis]), is_long[order[-2]], is_long[order[-1]]
         if key not in seen and all(wanted in (None, found) for wanted, found in pairs):
             seen.add(key)

@@ -31,8 +31,9 @@ def whole_graph(contract: Contract, weights: Weights, plugin: PluginOptions | No
     """Returns model.onnx's function, with losses. With `plugin`, that does the attention."""
     builder, (taken, given) = TensorRtBuilder(is_quantized(contract)), whole_io(contract)
     inputs = {spec.name: builder.input(spec) for spec in taken}
-    kinds = (_PluginAttention, _PluginAttention.within_segment) if plugin else ()
-    outputs = model_outputs(contract, inputs, weights, *(partial(kind, plugin) for kind in kinds))
+    kinds = _PluginAttention, _PluginAttention.within_segment
+    attentions = [partial(kind, plugin) for kind in kinds] if plugin else []
+    outputs = model_outputs(contract, inputs, weights, *attentions)
     if TARGETS in inputs:
         picked = outputs["log_probs"].op("GatherElements", inputs[TARGETS].unsqueeze(2), axis=2)
         outputs[NLL] = picked.op("Squeeze", [2]).op("Neg")

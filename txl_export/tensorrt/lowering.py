@@ -11,10 +11,11 @@ import onnx_ir as ir
 from txl_export.backends.cuda.attention import Program
 from txl_export.bundle.operator import NAME, NAMESPACE, VERSION, AttentionSpec
 from txl_export.bundle.tensorfile import TensorEntry
-from txl_export.bundle.weights import INT4_BLOCK, Weight
+from txl_export.bundle.weights import Weight
 from txl_export.export.builder import onnx_type
 from txl_export.export.lowering import PortableBuilder
 from txl_export.export.symbol import FLOAT, Symbol, Symbols
+from txl_export.model.config import INT4_BLOCK
 
 _HALF = ir.DataType.FLOAT16
 _MULTIPLE = 16  # at other sizes, TensorRT may dequantize a whole matrix before each product

@@ -24,10 +24,9 @@ from txl_export.checkpoints.presets import evaluation_lengths
 from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.export.weights import write_model
 from txl_export.parity import ParityReport, check_parity
-from txl_export.parity.agreement import assumptions
+from txl_export.parity.agreement import Agreement, assumptions
 from txl_export.parity.check import check_tolerance, read_own
 from txl_export.parity.live import record
-from txl_export.parity.report import Agreement
 from txl_export.parity.scenario import TURNOVERS, Scenario
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage.atomic import new_folder

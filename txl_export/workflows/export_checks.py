@@ -9,9 +9,8 @@ from txl_export.checkpoints import Checkpoint
 from txl_export.errors import CheckError
 from txl_export.model import ModelConfig
 from txl_export.parity.against import OwnOutputs
-from txl_export.parity.agreement import judge_reference
+from txl_export.parity.agreement import Agreement, judge_reference
 from txl_export.parity.modules import record_module
-from txl_export.parity.report import Agreement
 
 
 def check_outputs(

@@ -16,7 +16,8 @@ from txl_export.backends.cuda.device import Buffer, Device
 from txl_export.bundle import Contract
 from txl_export.bundle.operator import table_rows
 from txl_export.bundle.tensorfile import TensorEntry
-from txl_export.bundle.weights import INT4_BLOCK, Weight
+from txl_export.bundle.weights import Weight
+from txl_export.model.config import INT4_BLOCK
 
 NARROW, WIDE = 16, 64  # the rows and columns of a product's two tiles
 _OPTIONAL = ("slots", "norm", "normed", "scales", "addend", "residual")

@@ -1,3 +1,0 @@
-from txl_export.storage.atomic import identity
-
-__all__ = ["identity"]
