@@ -11,11 +11,11 @@ from typing import Any
 
 import click
 import numpy as np
-import onnxruntime
 
 from benchmarks.publishing import publish, write_option
 from benchmarks.workers import Peer, start_peer
 from txl_export import Predictor, export_bundle, load
+from txl_export.fuse.graphs import open_graph
 from txl_export.machine.cores import default_threads
 from txl_export.tasks.timing import time_steps
 
@@ -23,9 +23,8 @@ SIZES = {
     "base": {"vocab_size": 32000, "d_model": 768, "n_layer": 12, "n_head": 12, "d_inner": 3072},
     "tiny": {"vocab_size": 100, "d_model": 64, "n_layer": 2, "n_head": 2, "d_inner": 128},
 }
-STEPS = {128: 15, 512: 5}  # for each length
-PEER, PLAIN = "transformers 4.37.2", "torch.onnx on ONNX Runtime"
-OURS = (("onnxruntime", "fp32"), ("fused", "fp32"), ("fused", "int8"))
+STEPS = {128: 30, 512: 10}  # for each length
+PEER, PLAIN = "transformers 4.37.2", "Its torch.onnx export, on ONNX Runtime"
 
 Encoded = dict[str, list[int]]
 Classify = Callable[[Encoded], Any]
@@ -35,21 +34,21 @@ def contenders(folder: Path, size: str, peer: Peer) -> dict[str, Classify]:
     """All run the weights that the peer made, without memory."""
     threads = default_threads()
     peer.ask(sizes=SIZES[size], folder=str(folder / "weights"), threads=threads)
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = threads
-    plain = onnxruntime.InferenceSession(
-        folder / "weights" / "plain.onnx", settings, providers=["CPUExecutionProvider"]
-    )
-    found: dict[str, Classify] = {
+    for precision in ("fp32", "int8"):
+        export_bundle(folder / "weights", folder / precision, precision=precision)
+    plain = open_graph(folder / "weights" / "plain.onnx", threads)
+    ours = open_graph(folder / "fp32" / "model.onnx", threads)
+
+    def run_ours(encoded: Encoded) -> Any:
+        given = encoded | {"attention_mask": [1] * len(encoded["input_ids"])}
+        return ours.run(None, {k: [v] for k, v in given.items()})[0][0, -1]
+
+    return {
         PEER: lambda encoded: peer.ask(**encoded),
         PLAIN: lambda encoded: plain.run(None, {k: [v] for k, v in encoded.items()})[0][0],
+        "Our model.onnx, on ONNX Runtime": run_ours,
+        **{f"fused, {p}": partial(_logits, Predictor(load(folder / p))) for p in ("fp32", "int8")},
     }
-    for precision in ("fp32", "int8"):
-        export_bundle(folder / "weights", folder / precision, mem_len=0, precision=precision)
-    for backend, precision in OURS:
-        predictor = Predictor(load(folder / precision, backend))
-        found[f"{backend}, {precision}"] = partial(_logits, predictor)
-    return found
 
 
 def _logits(predictor: Predictor, encoded: Encoded) -> Any:
@@ -84,7 +83,7 @@ def main(transformers_python: str, size: str, write: bool) -> None:
         classifiers = contenders(Path(folder), size, peer)
         results = [measure(classifiers, SIZES[size]["vocab_size"], length) for length in STEPS]
     rows = [
-        [name, *(f"{ms[name]:.1f} ms ({ms[PEER] / ms[name]:.1f}x)" for ms in results)]
+        [name, *(f"{ms[name]:,.0f} ms ({ms[PLAIN] / ms[name]:.2f}x)" for ms in results)]
         for name in classifiers
     ]
     publish("xlnet", ["", *(f"{length} tokens" for length in STEPS)], rows, write)

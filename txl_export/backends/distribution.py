@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -32,7 +33,7 @@ class Distribution:
     def of(cls, log_probs: Floats, clusters: Sequence[range]) -> Distribution:
         """Returns one that is known in full. Its clusters make a seed pick the model's tokens."""
         tails = {i: log_probs[ids.start : ids.stop] for i, ids in enumerate(clusters) if i}
-        totals = np.array([_log_sum(tail) for tail in tails.values()], np.float32)
+        totals = np.array([log_sum(tail) for tail in tails.values()], np.float32)
         distribution = cls(np.concatenate([log_probs[: clusters[0].stop], totals]), clusters[1:])
         distribution._tails = tails
         return distribution
@@ -81,6 +82,7 @@ class Distribution:
         return self._tails[index]
 
 
-def _log_sum(log_probs: Floats) -> float:
-    peak = log_probs.max()
-    return float(peak + np.log(np.exp(log_probs - peak).sum(dtype=np.float64)))
+def log_sum(values: Floats) -> float:
+    """Returns the log of the sum of their exponentials."""
+    peak = float(values.max())
+    return peak + math.log(np.exp(values - peak).sum(dtype=float)) if peak > -math.inf else peak

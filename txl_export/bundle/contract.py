@@ -29,7 +29,8 @@ LENGTHS, SEEN, TOKEN_TYPES = "lengths", "seen", "token_types"
 INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS = "input_ids", "attention_mask", "token_type_ids"
 NEW = "new_"  # a prefix, so that inputs and outputs sort in the same order
 _SHORTEST_DEFAULT_MAXIMUM = 64
-_CHOICES = ("max_segment_len", "memory", "precision", "input", "output")
+_CHOICES = {"memory": MemoryForm, "precision": Precision, "input": InputKind, "output": OutputKind}
+_STORED = ("max_segment_len", *_CHOICES)
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,7 @@ class Contract:
     def __post_init__(self) -> None:
         limits.check_range("max_segment_len", self.max_segment_len, 1, limits.MAX_SEGMENT_LEN)
         self.check_segment_len(self.config.segment_len)
-        choices = {
-            "memory": MemoryForm,
-            "precision": Precision,
-            "input": InputKind,
-            "output": OutputKind,
-        }
-        for name, allowed in choices.items():
+        for name, allowed in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(allowed))
         names = (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS)
         if self.tokenizer_inputs not in ((), names[:2], names[: 2 + self.config.token_types]):
@@ -135,12 +130,9 @@ class Contract:
 
     def memory_shape(self, states: int) -> tuple[int, ...]:
         """One row of one memory tensor. States are always the last axis but one."""
-        config = self.config
-        return (
-            (config.n_heads, states, config.d_head)
-            if self.memory == "kv"
-            else (states, config.d_model)
-        )
+        if self.memory == "kv":
+            return self.config.n_heads, states, self.config.d_head
+        return states, self.config.d_model
 
     @property
     def state_bytes(self) -> int:
@@ -200,7 +192,7 @@ class Contract:
         return dict(zip(self.tokenizer_inputs, (segment * mask, mask, types), strict=False))
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _CHOICES} | {
+        return {name: getattr(self, name) for name in _STORED} | {
             "tokenizer_inputs": list(self.tokenizer_inputs),
             # These follow from the rest. They are spelt out for runtimes in other languages.
             "capacity": self.capacity,
@@ -211,7 +203,7 @@ class Contract:
 
     @classmethod
     def from_dict(cls, config: ModelConfig, values: dict[str, Any]) -> Contract:
-        choices = {name: values[name] for name in _CHOICES}
+        choices = {name: values[name] for name in _STORED}
         return cls(config, **choices, tokenizer_inputs=tuple(values.get("tokenizer_inputs", ())))
 
     def check_segment_len(self, segment_len: int | None) -> int:

@@ -5,24 +5,15 @@ from pathlib import Path
 
 import click
 
-from txl_export.cli import options
+from txl_export.cli.options import PATH, flag, valued
 from txl_export.cli.output import json_option, print_fields, print_json
+
+_HEADERS = "where the compiler looks, as on JetPack"
 
 
 @click.command()
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    default="libtxl_plugin.so",
-    show_default=True,
-    help="The file to write.",
-)
-@click.option(
-    "--include",
-    type=options.PATH,
-    help="TensorRT's SDK, or its headers.  [default: where the compiler looks, as on JetPack]",
-)
+@valued("-o --output", "libtxl_plugin.so", "The file to write.", type=PATH)
+@flag("--include", PATH, "TensorRT's SDK, or its headers.", _HEADERS)
 @json_option
 def plugin(output: Path, include: Path | None, as_json: bool) -> None:
     """Compile the TensorRT plugin as a library that needs no Python.

@@ -6,50 +6,35 @@ from typing import Any
 
 import click
 
+import txl_export as txl
 from txl_export import limits
 from txl_export.cli import options
-from txl_export.cli.output import note, stages
+from txl_export.cli.options import flag, refuse, valued
+from txl_export.cli.output import note, print_notes, stages
+
+_FIELD = (
+    "The column or key of the text; or of a pair of texts, a question and its passage, or a text "
+    "and each of its choices."
+)
+_LENGTH = options.Bounded(1, limits.MAX_DOCUMENT_CHARACTERS)
+_POOLINGS = ("last", "first", "mean", "max", "none")
+_OUTPUT = "Write to this .csv, .tsv, .json or .jsonl file; a .npy file gets only the outputs."
 
 
 @click.command()
 @options.bundle_argument
 @click.argument("inputs", nargs=-1, metavar="[FILE]...")
-@click.option(
-    "--field",
-    "--column",
-    metavar="NAME[,NAME]",
-    help="The column or key of the text; or of a pair of texts, a question and its passage, or a "
-    "text and each of its choices.  [default: text]",
-)
-@click.option("--lines", is_flag=True, help="Each line of a text file is a document.")
-@click.option("--jsonl", is_flag=True, expose_value=False, help="JSON is recognised without this.")
-@click.option(
-    "--max-length",
-    type=options.Bounded(1, limits.MAX_DOCUMENT_CHARACTERS),
-    help="Cut each document to this many tokens.  [default: as the model was trained]",
-)
-@click.option(
-    "--pooling",
-    type=click.Choice(["last", "first", "mean", "max", "none"]),
-    help="How a document's positions become one vector.  [default: the model's own; else mean]",
-)
-@click.option("--outputs", is_flag=True, help="Give the raw outputs beside the labels.")
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    help="Write to this .csv, .tsv, .json or .jsonl file; a .npy file gets only the outputs.",
-)
-@click.option("--batch", type=options.BATCH, default=8, help="Documents at once.  [default: 8]")
+@flag("--field --column", "NAME[,NAME]", _FIELD, "text")
+@flag("--lines", bool, "Each line of a text file is a document.")
+@flag("--jsonl", bool, "JSON is recognised without this.", expose_value=False)
+@flag("--max-length", _LENGTH, "Cut each document to this many tokens.", "as in training")
+@flag("--pooling", _POOLINGS, "How positions become one vector.", "the model's own; else mean")
+@flag("--outputs", bool, "Give the raw outputs beside the labels.")
+@flag("-o --output", options.PATH, _OUTPUT)
+@valued("--batch", 8, "Documents at once.", type=options.BATCH)
 @options.segment_option
 @options.backend_options
-def run(
-    bundle: Path,
-    inputs: tuple[str, ...],
-    output: Path | None,
-    max_length: int | None,
-    **choices: Any,
-) -> None:
+def run(bundle: Path, inputs: tuple[str, ...], output: Path | None, **flags: Any) -> None:
     """Give each document's labels, outputs or embedding.
 
     A FILE is a CSV or TSV table, JSON, JSON Lines, a .npy array with a row of ids or vectors for
@@ -60,26 +45,17 @@ def run(
     Each row is written again with its result, or with an "error" if it can't be read. --batch and
     --segment-len affect only the speed.
     """
-    from txl_export.bundle import Bundle
-    from txl_export.streams import load
-    from txl_export.tasks import Predictor, run_files
-
-    if inputs.count("-") > 1:
-        raise click.UsageError('Standard input can be read once; give "-" once.')
-    if not inputs and sys.stdin and sys.stdin.isatty():
-        raise click.UsageError("There is nothing to read: give a file, or pipe text in.")
-    reading = {
-        name: choices.pop(name) for name in ("field", "lines", "pooling", "outputs", "batch")
-    }
-    opened = Bundle(bundle)
-    options.check_destinations({"--output": output}, opened, inputs)
-    predictor = Predictor(load(opened, **choices), max_length)
+    refuse(inputs.count("-") > 1, 'Standard input can be read once; give "-" once.')
+    is_typed = not inputs and sys.stdin and sys.stdin.isatty()
+    refuse(is_typed, "There is nothing to read: give a file, or pipe text in.")
+    options.check_destinations({"--output": output}, opened := txl.Bundle(bundle), inputs)
+    predictor = txl.Predictor(options.load_model(opened, flags), flags.pop("max_length"))
     with stages(wanted=bool(output) or not sys.stdout.isatty()) as update:
 
         def progress(done: int, total: int) -> None:
             update("Running" if total else f"Row {done - done % 100:,}", done, total or 100 * done)
 
-        summary = run_files(predictor, inputs or "-", output, progress=progress, **reading)
+        summary = txl.run_files(predictor, inputs or "-", output, progress=progress, **flags)
     of_all = f"of {summary.rows:,} rows"
     if output:
         note(f"Wrote {summary.rows:,} rows to {output}.")
@@ -87,7 +63,4 @@ def run(
         note(f"Note: {summary.failed:,} {of_all} failed. The first: {summary.first_error}")
     if summary.truncated:
         note(f"Note: {summary.truncated:,} {of_all} were cut to {predictor.max_length} tokens.")
-    if summary.unknown:
-        note(f"Note: The vocabulary lacks {summary.unknown:,} of the words.")
-    if opened.manifest.source.random_weights:
-        note("Note: The weights are random, so these results mean nothing.")
+    print_notes((), summary.unknown, opened)

@@ -141,24 +141,16 @@ class _Body:
         def inner(outer: Symbol) -> Symbol:
             return Symbol(index.graph, outer.operand, outer.dtype)
 
-        spec, n, length, n_keys = (
-            self.spec,
-            inner(self.block),
-            inner(self.length),
-            inner(self.n_keys),
-        )
+        spec, (n, length, n_keys) = self.spec, map(inner, (self.block, self.length, self.n_keys))
         start, width = n * index, n_keys + n
-        rows = (n.op("Squeeze").arange() + start).op(
-            "Min", length - 1
-        )  # the last block repeats one
+        rows = (n.op("Squeeze").arange() + start).op("Min", length - 1)  # the last row may repeat
         queries, places = inner(self.queries).op("Gather", rows, axis=2), rows + n_keys - length
         first = n * self.count - start - n
         band = inner(self.falling).slice(1, first, first + width)
         # Read with rows one shorter, each row of this product moves one place: the relative shift.
         flat = (queries @ band.transpose(0, 2, 1)).op("Reshape", [0, 0, -1])
-        shifted = (
-            flat.slice(2, n - 1, n * width - 1).op("Reshape", [0, 0, n, -1]).slice(3, 0, n_keys)
-        )
+        flat = flat.slice(2, n - 1, n * width - 1)
+        shifted = flat.op("Reshape", [0, 0, n, -1]).slice(3, 0, n_keys)
         scores = queries @ inner(self.keys).transpose(0, 1, 3, 2) + shifted
         if spec.token_types:
             types = inner(self.given["token_types"])

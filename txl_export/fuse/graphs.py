@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,16 +29,15 @@ class NotFusable(Exception):
 
 def load_model(path: Path) -> ir.Model:
     """Returns the model, whose external weights stay on disk."""
+    damaged = InputError(f"{path} is not an ONNX model, or is truncated; export it again")
     try:
         model = ir.load(path, format="protobuf")
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}; check the path") from error
     except Exception as error:  # protobuf and onnx_ir each have their own
-        raise InputError(
-            f"{path} is not an ONNX model, or is truncated; export it again"
-        ) from error
+        raise damaged from error
     if not model.graph.outputs or "" not in model.opset_imports:
-        raise InputError(f"{path} is not an ONNX model, or is truncated; export it again")
+        raise damaged
     return model
 
 
@@ -59,10 +58,8 @@ def read_sample(path: Path, model: ir.Model) -> Inputs:
         )
     for name, value in wanted.items():
         array = sample[name]
-        dtype, shape = (
-            (value.dtype.numpy() if value.dtype else array.dtype),
-            value.shape or array.shape,
-        )
+        dtype = value.dtype.numpy() if value.dtype else array.dtype
+        shape = value.shape or array.shape
         sizes = zip(shape, array.shape, strict=False)
         if len(shape) != array.ndim or any(isinstance(n, int) and n != m for n, m in sizes):
             raise InputError(f"{path}: {name} has shape {list(array.shape)}; give {shape}")
@@ -138,11 +135,7 @@ class Region:
     """The part of a graph from some tensors to others, which can be run on chosen numbers."""
 
     def __init__(
-        self,
-        model: ir.Model,
-        outputs: Sequence[ir.Value],
-        inputs: Collection[ir.Value],
-        trace: Trace,
+        self, model: ir.Model, outputs: list[ir.Value], inputs: Collection[ir.Value], trace: Trace
     ) -> None:
         def is_given(x: ir.Value) -> bool:
             is_known = x.is_graph_input() or made_by(x, SHAPE_OPS)
@@ -152,14 +145,11 @@ class Region:
         self._inputs = [value for value in values if is_given(value)]
         inner = [value for value in values if not is_given(value)]
         helper, nodes = onnx.helper, dict.fromkeys(filter(None, (x.producer() for x in inner)))
-        types = [helper.np_dtype_to_tensor_dtype(trace[value].dtype) for value in self._inputs]
+        types = {str(x.name): helper.np_dtype_to_tensor_dtype(trace[x].dtype) for x in self._inputs}
         graph = helper.make_graph(
             [ir.to_proto(node) for node in nodes],  # ONNX Runtime puts them in order
             "region",
-            [
-                helper.make_tensor_value_info(str(x.name), t, None)
-                for x, t in zip(self._inputs, types, strict=True)
-            ],
+            [helper.make_tensor_value_info(name, dtype, None) for name, dtype in types.items()],
             [helper.make_empty_tensor_value_info(str(value.name)) for value in outputs],
             [
                 onnx.numpy_helper.from_array(x.const_value.numpy(), x.name)

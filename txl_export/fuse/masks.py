@@ -94,11 +94,8 @@ def copies_of_mask(
             only_mask += new
             if node.op_type.startswith("Reduce") or value in reduced:
                 reduced |= dict.fromkeys(new)
-    flags = [
-        x
-        for x in reduced
-        if x.dtype == ir.DataType.BOOL and not unreached_lengths([x], cut, content)
-    ]
+    booleans = (x for x in reduced if x.dtype == ir.DataType.BOOL)
+    flags = [x for x in booleans if not unreached_lengths([x], cut, content)]
     if not flags:
         return
     region, tried = Region(model, flags, cut, traces[0]), []
@@ -116,19 +113,13 @@ def copies_of_mask(
 
 def check_shift(site: Site, scores: Scores, types: TokenTypes | None) -> None:
     """What the sample shows of the shift has to hold for every input."""
-    cuts, table, pairs = (
-        [types.keys.value] if types else [],
-        scores.position.table,
-        scores.content.pairs,
-    )
+    cuts, pairs = [types.keys.value] if types else [], scores.content.pairs
     if depends_on_data(site.indices, cuts):
         raise NotFusable(
             "its distances depend on the inputs' values, and not only on their lengths"
         )
-    rows = table.rows[-1]
-    start = (
-        anchors(rows, pairs.columns[-1], pairs.rows[-1])[scores.shift.anchor] + scores.shift.start
-    )
+    rows, shift = scores.position.table.rows[-1], scores.shift
+    start = anchors(rows, pairs.columns[-1], pairs.rows[-1])[shift.anchor] + shift.start
     edges = start, rows - 1 - start, rows  # the operator keeps within the table too
     for length in unreached_lengths(site.indices, cuts, scores.content):
         if min(abs(length - edge) for edge in edges) > 1:
@@ -186,10 +177,8 @@ def _fit_mask(probe: Probe, content: Content, keys: Layout | None, real: int) ->
     if keys is None:
         return Mask(two_way, window, None)
     is_real = random_padding(keys, -1)
-    found, by_key = (
-        visible(-1, is_real),
-        _for_all_keys(is_real, 1, content, -1).repeat(content.heads, 0),
-    )
+    found = visible(-1, is_real)
+    by_key = _for_all_keys(is_real, 1, content, -1).repeat(content.heads, 0)
     by_query, own = by_key[:, -content.pairs.rows[-1] :, None], content.distances(-1) == 0
     for sees_itself, hides_queries in (False, False), (False, True), (True, False):
         wanted = (by_key[:, None] | (own & sees_itself)) & (by_query | (not hides_queries))

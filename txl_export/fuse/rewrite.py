@@ -75,10 +75,8 @@ def _readings(model: ir.Model, site: Site, traces: Sequence[Trace]) -> Iterator[
         masks: list[Mask | None] = [None]
         if mask := explain_mask(model, probe, scores.content):
             # Padded queries may also be masked after the softmax.
-            later = (
-                [replace(mask, hides_queries=True)] if mask.keys and not mask.hides_queries else []
-            )
-            masks = [mask, *later, None]
+            may_hide = mask.keys and not mask.hides_queries
+            masks = [mask, replace(mask, hides_queries=True), None] if may_hide else [mask, None]
         for each, values, attended in itertools.product(
             masks,
             layouts(site.values, traces, key.counts, key.rows, key.columns),
@@ -108,27 +106,21 @@ def _is_same(
     """Real operands could make a term too small to notice, so these give each a size of about 1."""
     scores, mask, random = reading.scores, reading.mask, np.random.default_rng(0)
     content, region = scores.content, None
+    keys_and_values = content.key.value, site.values
     for run, trace in enumerate(traces):
-        given: Trace = {
-            x: random.standard_normal(trace[x].shape) for x in (content.key.value, site.values)
-        }
-        shape = (
-            content.batches[run],
-            content.heads,
-            content.query.rows[run],
-            content.query.columns[run],
-        )
-        queries = random.standard_normal(shape) / (content.scale * math.sqrt(shape[-1]))
+        given: Trace = {x: random.standard_normal(trace[x].shape) for x in keys_and_values}
+        length, d_head = content.query.rows[run], content.query.columns[run]
+        shape = content.batches[run], content.heads, length, d_head
+        queries = random.standard_normal(shape) / (content.scale * math.sqrt(d_head))
         given[content.query.value] = content.query.unstack(np.concatenate(queries), trace)
         for term in filter(None, (scores.position, scores.types)):
             shifted, table = term.gain * queries + term.offset, term.table
             given[term.query.value] = term.query.unstack(np.concatenate(shifted), trace)
             count = min(table.counts[run], content.heads)
-            rows = random.standard_normal((count, table.rows[run], shape[-1]))
-            rows /= term.scale * math.sqrt(shape[-1]) * shifted.std()
-            given[table.value] = table.unstack(
-                np.tile(rows, (table.counts[run] // count, 1, 1)), trace
-            )
+            rows = random.standard_normal((count, table.rows[run], d_head))
+            rows /= term.scale * math.sqrt(d_head) * shifted.std()
+            repeated = np.tile(rows, (table.counts[run] // count, 1, 1))
+            given[table.value] = table.unstack(repeated, trace)
         if mask and (keys := mask.keys):
             given[keys.value] = keys.unstack(random_padding(keys, run) == mask.real, trace)
         if reading.types and (keys := reading.types.keys):
@@ -152,9 +144,8 @@ def mask_shortcuts(
         flags = flags.transpose(*keys.order)
         batch, n = flags.size(len(keys.order) - 2), flags.size(len(keys.order) - 1)
         flags = flags.reshape(*[1] * (len(layout.order) - 2), batch, n)
-        replacements[layout.value] = graph.value(
-            flags.transpose(*np.argsort(layout.order).tolist()).operand
-        )
+        flags = flags.transpose(*np.argsort(layout.order).tolist())
+        replacements[layout.value] = graph.value(flags.operand)
     return replacements
 
 
@@ -174,17 +165,14 @@ class _Writer:
 
     def attended(self) -> ir.Value:
         reading, content, mask = self.reading, self.content, self.reading.mask
-        two_way, values = (
-            mask is None or mask.two_way,
-            self._by_head(reading.values, self.key_heads),
-        )
+        two_way = mask is None or mask.two_way
+        values = self._by_head(reading.values, self.key_heads)
         tables = [(reading.scores.position, self._by_distance(two_way))]
         inputs: dict[str, Symbol] = {}
         if reading.types and (term := reading.scores.types):
             rows, other = self._table(term), reading.types.other_row
-            tables.append(
-                (term, rows.slice(1, other, other + 1) - rows.slice(1, 1 - other, 2 - other))
-            )
+            difference = rows.slice(1, other, other + 1) - rows.slice(1, 1 - other, 2 - other)
+            tables.append((term, difference))
             inputs["token_types"] = self._for_all_keys(self._per_token(reading.types.keys), 0)
         if mask is None:
             inputs["score_bias"] = self._dense_bias()
@@ -204,18 +192,16 @@ class _Writer:
         )
         operands = {"query": self.query * content.scale, "key": self.key, "value": values}
         inputs |= {name: x.transpose(0, 2, 1, 3) for name, x in operands.items()}
-        inputs["positions"] = concat(
-            [rows * (t.scale * t.gain / content.scale) for t, rows in tables], 1
-        )
+        scaled = [rows * (t.scale * t.gain / content.scale) for t, rows in tables]
+        inputs["positions"] = concat(scaled, 1)
         offsets = [
             rows @ self.graph.literal(t.scale * t.offset.swapaxes(1, 2), self.dtype)
             for t, rows in tables
         ]
         inputs["position_bias"] = concat(offsets, 1).op("Squeeze", [2])
         attended = portable_attention(self.model, spec, inputs).transpose(0, 2, 1, 3)
-        return self.graph.value(
-            self._as_the_site(self._with_blind_rows(attended, values, inputs)).operand
-        )
+        attended = self._with_blind_rows(attended, values, inputs)
+        return self.graph.value(self._as_the_site(attended).operand)
 
     def _symbol(self, value: ir.Value) -> Symbol:
         return Symbol(self.graph, value, ir.DataType.from_numpy(self.traces[0][value].dtype))
@@ -225,9 +211,7 @@ class _Writer:
         x, order = self._symbol(layout.value).transpose(*layout.order), layout.order
         if layout.heads_first:
             return x.reshape(heads, -1, x.size(1), layout.columns[0]).transpose(1, 0, 2, 3)
-        if len(order) == 4 and {trace[layout.value].shape[order[1]] for trace in self.traces} == {
-            heads
-        }:
+        if len(order) == 4 and all(t[layout.value].shape[order[1]] == heads for t in self.traces):
             return x
         return x.reshape(-1, heads, x.size(len(order) - 2), layout.columns[0])
 
@@ -235,9 +219,7 @@ class _Writer:
         order = self.reading.attended.order
         if self.reading.attended.heads_first:
             attended = attended.transpose(1, 0, 2, 3)
-        outer = np.array(
-            [[trace[self.site.attended].shape[a] for a in order[:-2]] for trace in self.traces]
-        )
+        outer = np.array([t[self.site.attended].shape for t in self.traces])[:, list(order[:-2])]
         sizes = [int(each[0]) if len(set(each)) == 1 else -1 for each in outer.T]
         if len(order) != 4 or sizes[1] != self.content.heads:
             attended = attended.reshape(*sizes, self.length, self.content.query.columns[0])
@@ -252,19 +234,10 @@ class _Writer:
 
     def _by_distance(self, two_way: bool) -> Symbol:
         """Returns a row for each distance that this call has, from the lowest up."""
-        table, shift, zero = (
-            self._table(self.reading.scores.position),
-            self.reading.scores.shift,
-            self.graph.literal([0]),
-        )
-        rows = table.size(1)
-        sizes = {
-            "rows": rows,
-            "middle": rows.op("Div", 2),
-            "keys": self.keys,
-            "length": self.length,
-            "none": zero,
-        }
+        table, shift = self._table(self.reading.scores.position), self.reading.scores.shift
+        rows, zero = table.size(1), self.graph.literal([0])
+        sizes = {"rows": rows, "middle": rows.op("Div", 2), "none": zero}
+        sizes |= {"keys": self.keys, "length": self.length}
         lowest = (zero - self.length + 1 if two_way else zero).op("Squeeze")
         distances = lowest.op("Range", self.keys.op("Squeeze"), 1)
         index = distances * shift.step + (sizes[shift.anchor] + shift.start)
@@ -280,11 +253,8 @@ class _Writer:
     def _dense_bias(self) -> Symbol:
         """Returns the original scores with every product zero, [batch, 1, length, keys]."""
         order, batch = self.content.pairs.order, self.query.size(0)
-        bias = (
-            self._without_products(self.site.scores)
-            .op("Expand", [1] * len(order))
-            .transpose(*order)
-        )
+        bias = self._without_products(self.site.scores)
+        bias = bias.op("Expand", [1] * len(order)).transpose(*order)
         last = bias.size(len(order) - 2), bias.size(len(order) - 1)
         stack = bias.reshape(-1, *last)
         first_head = stack.reshape(stack.size(0).op("Min", batch), -1, *last).slice(1, 0, 1)
@@ -313,9 +283,8 @@ class _Writer:
         if mask is None:
             sees = self.graph.reduce_max(inputs["score_bias"]) >= HIDDEN
         elif mask.hides_queries:
-            sees = (
-                inputs["key_mask"].slice(1, self.keys - self.length, _END).to(BOOL).unsqueeze(1, 3)
-            )
+            own = inputs["key_mask"].slice(1, self.keys - self.length, _END)
+            sees = own.to(BOOL).unsqueeze(1, 3)
         else:  # the operator gives exact zeros for these
             sees = self.graph.reduce_max(attended.op("Abs")).to(BOOL)
         if blind == "zeros":

@@ -18,29 +18,10 @@ from txl_export.fuse.graphs import (
     sources,
 )
 
-ELEMENTWISE = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Where",
-    "Cast",
-    "Identity",
-    "Dropout",
-    "Max",
-    "Clip",
-    "IsNaN",
-)
-_RESHAPES = (
-    "Reshape",
-    "Transpose",
-    "Squeeze",
-    "Unsqueeze",
-    "Flatten",
-    "Expand",
-    "Identity",
-    "Cast",
-)
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Max", "Clip")
+_COPIES = ("Identity", "Cast")
+ELEMENTWISE = (*_ARITHMETIC, *_COPIES, "Where", "Dropout", "IsNaN")
+_RESHAPES = (*_COPIES, "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand")
 _GATHERS = ("Gather", "GatherND", "GatherElements")
 _PASSES = {*ELEMENTWISE, *_RESHAPES, *_GATHERS, "Slice", "Pad", "Concat", "Split", "Tile", "Trilu"}
 _PRODUCTS = ("MatMul", "Einsum")
@@ -101,19 +82,11 @@ def find_site(softmax: ir.Node) -> Site | None:
     others: dict[bool, list[ir.Value]] = {True: [], False: []}
     for value in path[len(terms) :]:
         others[made_by(value, ELEMENTWISE)] += [x for x in _inputs(value) if x not in path]
-    products = [tuple(_ungathered(x, others[False]) for x in _inputs(term)) for term in terms]
+    masks, indices = others[True], others[False]
+    products = [(_ungathered(a, indices), _ungathered(b, indices)) for a, b in map(_inputs, terms)]
     (values,) = (x for x in inputs_of(mixers[0]) if x not in weights)
-    return Site(
-        softmax,
-        scores,
-        key_axis,
-        [(a, b) for a, b in products],
-        set(path),
-        others[True],
-        others[False],
-        values,
-        mixers[0].outputs[0],
-    )
+    attended = mixers[0].outputs[0]
+    return Site(softmax, scores, key_axis, products, set(path), masks, indices, values, attended)
 
 
 def _softmax_of(node: ir.Node) -> tuple[ir.Value, int] | None:
@@ -168,9 +141,8 @@ def _ungathered(operand: ir.Value, indices: list[ir.Value]) -> ir.Value:
         value = _inputs(value)[0]
     if made_by(value, _GATHERS):
         table, index = _inputs(value)
-        if len(index.shape or ()) >= 2 + made_by(value, ["GatherND"]) and not depends_on_data(
-            [index]
-        ):
+        is_by_pair = len(index.shape or ()) >= 2 + made_by(value, ["GatherND"])
+        if is_by_pair and not depends_on_data([index]):
             indices.append(index)
             return table
     return operand

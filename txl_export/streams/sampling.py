@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from txl_export import limits
-from txl_export.backends import Distribution
+from txl_export.backends.distribution import Distribution, log_sum
 from txl_export.backends.sampling import Rule, Uniforms
 from txl_export.bundle import Bundle
 from txl_export.bundle.memory import Floats
@@ -137,7 +137,7 @@ def edited(
             check_finite(values.max(initial=0))  # a banned token has -inf
             values[multiplied[first] - ids.start] *= scale
             values[shifted[second] - ids.start] += shifts[second]
-            totals[index] = _log_sum(values)
+            totals[index] = log_sum(values)
 
     def within(index: int) -> Floats:
         values = known[index] if index in known else model.cluster(index)
@@ -155,12 +155,7 @@ def check_number(name: str, value: object, low: float = -_MOST, high: float = _M
         raise InputError(f"{name} is {value!r:.40}; give a number from {low:g} to {high:g}")
 
 
-def _log_sum(values: Floats) -> float:
-    peak = float(values.max())
-    return peak + math.log(np.exp(values - peak).sum(dtype=float)) if peak > -math.inf else peak
-
-
 def _normalized(scores: Floats) -> Floats:
-    if (total := _log_sum(scores)) == -math.inf:
+    if (total := log_sum(scores)) == -math.inf:
         raise InputError("every token is banned; leave at least one")
     return scores - np.float32(total)

@@ -24,6 +24,7 @@ from txl_export.version import VERSION
 
 _LISTED = "numpy torch onnx onnx-ir onnxruntime onnxruntime-gpu tensorrt tensorrt-rtx polygraphy triton cuda-bindings"
 _COMPILE_FUSED = "pip install ziglang && python -m txl_export.backends.cpu.compiler"
+_REINSTALL = "pip install --force-reinstall"
 _SECONDS = 120
 _RELU = bytes.fromhex(  # a graph with one node
     "08083a350a0e0a0178120179220452656c753a001201675a0f0a0178120a0a08080112"
@@ -47,6 +48,11 @@ class Capability:
     problem: str | None = None
     remedy: str | None = None
     detail: str | None = None  # of one that works, such as its instruction set
+
+    @property
+    def verdict(self) -> str:
+        yes = f"yes, {self.detail}" if self.detail else "yes"
+        return yes if self.works else f"no: {self.problem}; {self.remedy}"
 
 
 @dataclass(frozen=True)
@@ -75,34 +81,26 @@ def diagnose() -> Diagnosis:
         old_gpu = Gap(f"{gpu.name} is older than Turing", "txl-export build --attention native")
     install = libraries.install_command(library, gpu)
     engines = [_modules(install, library), probe(install, try_builder, library, bool(gpu))]
-    builder = [
-        *engines,
-        _modules("pip install polygraphy", "polygraphy"),
-        _modules("pip install onnx onnx-ir", "onnx_ir"),
-    ]
+    polygraphy = _modules("pip install polygraphy", "polygraphy")
+    builder = [*engines, polygraphy, _modules("pip install onnx onnx-ir", "onnx_ir")]
     triton = _modules("pip install triton", "triton")
     torch = _modules("pip install torch", "torch")
     torch_cuda = [no_driver, torch, probe(_torch_remedy(cuda_12), torch_sees_gpu)]
     on_cpu = [_modules("pip install onnxruntime", "onnxruntime"), two_runtimes]
     # PyTorch and ONNX Runtime reach the GPU without cuda-bindings, so they need only its driver.
     on_cuda = [no_driver, *on_cpu, _provider("CUDA", _cuda_provider_remedy(cuda_12))]
+    tensorrt_provider = _provider("Tensorrt", libraries.install_command(TENSORRT, gpu))
     checks: dict[str, list[Check]] = {
         "export": [_modules("pip install torch onnx onnx-ir", "torch", "onnx", "onnx_ir"), *on_cpu],
         "backend fused": [probe(_COMPILE_FUSED, fused_library)],
-        "backend onnxruntime": [
-            *on_cpu,
-            _provider("CPU", "pip install --force-reinstall onnxruntime"),
-        ],
+        "backend onnxruntime": [*on_cpu, _provider("CPU", f"{_REINSTALL} onnxruntime")],
         "backend eager": [torch],
         "build, native attention": builder,
         "build, plugin attention": [*builder, triton, old_gpu],
         "backend tensorrt": [no_gpu, *engines],
         "backend fused-cuda": [no_gpu, triton, old_gpu],
         "backend onnxruntime-cuda": on_cuda,
-        "backend onnxruntime-tensorrt": [
-            *on_cuda,
-            _provider("Tensorrt", libraries.install_command(TENSORRT, gpu)),
-        ],
+        "backend onnxruntime-tensorrt": [*on_cuda, tensorrt_provider],
         "backend eager-cuda": torch_cuda,
     }
     gaps = _first_gaps(checks)
@@ -148,7 +146,7 @@ def _torch_remedy(cuda_12: bool) -> str:
         return "install NVIDIA's PyTorch for this JetPack"
     if cuda_12:
         return "install PyTorch's build for CUDA 12"
-    return "pip install --force-reinstall torch"
+    return f"{_REINSTALL} torch"
 
 
 def _find_gpu() -> tuple[Gpu | None, Gap | None, Gap | None]:

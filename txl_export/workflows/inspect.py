@@ -35,6 +35,7 @@ def inspect_path(source: str | os.PathLike[str], **loading: Any) -> dict[str, An
         "family": checkpoint.family,
         "random_weights": checkpoint.random_weights,
         "lengths_origin": checkpoint.lengths,
+        **({"guessed": list(checkpoint.guessed)} if checkpoint.guessed else {}),
         "parameters": config.n_parameters,
         "vocabulary": checkpoint.tokenizer.kind if checkpoint.tokenizer else None,
         "config": config.to_dict(),

@@ -306,14 +306,6 @@ class Queries {
   Quantization rounded_[kMost];    // of each query's products
 };
 
-template <class Work>
-TXL_INLINE void in_format(Format format, Work work) {
-  if (format == Format::kFloat32) work(Tag<Format::kFloat32>{});
-  if (format == Format::kFloat16) work(Tag<Format::kFloat16>{});
-  if (format == Format::kBfloat16) work(Tag<Format::kBfloat16>{});
-  if (format == Format::kScaledInt8) work(Tag<Format::kScaledInt8>{});
-}
-
 void attend_in_place(const Attention& at, Span queries, float* scratch) {
   const AttentionShape& s = *at.shape;
   if (at.next_memory && at.keys.scales) prefetch(at.keys.scales, at.next_memory, 8 * s.ring);

@@ -27,26 +27,17 @@ static inline __attribute__((always_inline)) float element(Format format, const 
   return half ? value * 0x1p112f : value;
 }
 
-// Calls work(format), once for each format, so that the compiler knows which it is.
-template <class Work>
-static inline void specialized(Format format, const Work& work) {
-  if (format == Format::kFloat32) work(Tag<Format::kFloat32>{});
-  if (format == Format::kFloat16) work(Tag<Format::kFloat16>{});
-  if (format == Format::kBfloat16) work(Tag<Format::kBfloat16>{});
-  if (format == Format::kInt8) work(Tag<Format::kInt8>{});
-  if (format == Format::kScaledInt8) work(Tag<Format::kScaledInt8>{});
-}
-
 static inline void read_column(const Matrix& m, int column, float scale, float* out) {
   const char* strip = m.data + column / kStrip * strip_bytes(m.format, m.rows);
   if (m.scales) scale *= m.scales[column];
-  specialized(m.format, [&](auto tag) {
+  auto read = [&](auto tag) {
     constexpr Format format = decltype(tag)::value;
     for (int row = 0; row < m.rows; ++row) {
       out[row] =
           scale * element(format, strip, kStrip * column_bytes(format), row, column % kStrip);
     }
-  });
+  };
+  m.format == Format::kInt8 ? read(Tag<Format::kInt8>{}) : in_format(m.format, read);
 }
 
 }  // namespace txl

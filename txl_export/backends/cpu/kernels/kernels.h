@@ -23,6 +23,15 @@ struct Tag {
   static constexpr auto value = constant;
 };
 
+// Calls work(tag) for a memory's format, so that the compiler knows which it is.
+template <class Work>
+static inline __attribute__((always_inline)) void in_format(Format format, Work work) {
+  if (format == Format::kFloat32) work(Tag<Format::kFloat32>{});
+  if (format == Format::kFloat16) work(Tag<Format::kFloat16>{});
+  if (format == Format::kBfloat16) work(Tag<Format::kBfloat16>{});
+  if (format == Format::kScaledInt8) work(Tag<Format::kScaledInt8>{});
+}
+
 enum class Activation : uint32_t { kNone, kRelu, kGelu, kGeluTanh, kTanh };
 
 constexpr int kStrip = 64;

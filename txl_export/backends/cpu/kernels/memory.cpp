@@ -135,7 +135,7 @@ void Memory::get(char* floats) const {
       const float key_scale = k.scales ? k.scales[slot] : 1,
                   value_scale = v.scales ? v.scales[slot] : 1;
       const char* key_strip = k.data + slot / kStrip * strip;
-      specialized(s.format, [&](auto tag) {
+      in_format(s.format, [&](auto tag) {
         constexpr Format format = decltype(tag)::value;
         for (int f = 0; f < s.d_head; ++f, out += 4) {
           const float key =
