@@ -1,6 +1,7 @@
 """Writes reference.md from the commands' help and the public names: python docs/write_reference.py"""
 
 import inspect
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,7 @@ def _commands() -> Iterator[str]:
         command = cli.get_command(root, name)
         assert command is not None
         text = command.get_help(click.Context(command, root, name, terminal_width=100))
+        text = re.sub(r"\n +(-h, )?--help .*", "", text)  # every command has it
         yield from (f"### txl-export {name}", f"```text\n{text}\n```")
 
 

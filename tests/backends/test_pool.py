@@ -122,7 +122,7 @@ def test_a_candidate_that_overflows_spoils_neither_the_stream_nor_the_others(mem
 def test_a_young_stream_is_charged_for_the_pages_that_it_takes(monkeypatch):
     model = load(shaped("paper")[0], threads=1)
     monkeypatch.setattr(pool_module, "_ALWAYS_FITS", 0)
-    monkeypatch.setattr(limits, "_memory_ceiling", lambda: 4 * model.backend.pool.state_bytes)
+    monkeypatch.setattr(limits, "_machine_memory", lambda: 4 * model.backend.pool.state_bytes)
     streams = [model.stream() for _ in range(40)]
     with pytest.raises(InputError, match="end some streams"):
         [stream.feed([1]) for stream in streams]
@@ -134,7 +134,7 @@ def test_a_full_pool_refuses_and_loses_nothing(name, monkeypatch):
     model = load(shaped("paper")[0], name, threads=1)
     monkeypatch.setattr(pool_module, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(
-        limits, "_memory_ceiling", lambda: int(2.5 * model.backend.pool.state_bytes)
+        limits, "_machine_memory", lambda: int(2.5 * model.backend.pool.state_bytes)
     )
     stream = model.stream()
     stream.feed([1] * 200)

@@ -192,6 +192,14 @@ def test_settings_that_disagree_are_asked_for(path, original):
     assert_same(load_checkpoint(path, overrides={"pre_norm": True}), original)
 
 
+def test_a_config_from_another_run_does_not_overrule_saved_arguments(path, original):
+    torch.save({"model": authors_state(original), "args": ARGUMENTS}, path)
+    path.with_name("config.json").write_text('{"pre_lnorm": false}')
+    with pytest.raises(InputError, match=r"config\.json, records pre_norm as both True and False"):
+        load_checkpoint(path)
+    assert_same(load_checkpoint(path, overrides={"pre_norm": True}), original)
+
+
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_harmless_objects(path, original, protocol):
     objects = [

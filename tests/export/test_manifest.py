@@ -39,10 +39,9 @@ def test_a_checkpoint_outside_the_home_folder_keeps_its_path(home, tmp_path, mon
     assert stored(bundle)["source"]["location"] == str(tmp_path / "ada")
 
 
-def test_only_a_bundle_with_options_has_the_new_version():
+def test_every_bundle_has_the_current_version_and_keeps_its_options():
     plain, gelu = tiny_bundle()[0], tiny_bundle(activation="gelu")[0]
-    assert (stored(plain)["version"], stored(gelu)["version"]) == (1, 2)
-    assert "task" not in stored(plain)
+    assert stored(plain)["version"] == stored(gelu)["version"] == 3
     assert Bundle(gelu.folder).contract.config.activation == "gelu"
 
 

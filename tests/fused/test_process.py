@@ -87,4 +87,4 @@ except txl.UnavailableError as error:
     ran, refusal = output_of(program, TXL_LIBRARY=str(tmp_path / "libtxl.so")).splitlines()
     assert ran == "onnxruntime 2"
     assert "can't be loaded" in refusal
-    assert "kernels.cpu.compiler" in refusal
+    assert "backends.cpu.compiler" in refusal

@@ -52,12 +52,15 @@ def recorded_settings(
     contents, options = claims.contents, claims.options
     exact = settings_from(fields_of(contents.extras.get("model_config")))
     exact |= module_settings(claims, parts, body)
+    roots = [contents.extras, *map(fields_of, contents.modules.values())]
+    saved = _agreed(claims, exact | options.settings, roots, contents.path)
     needs_config = not exact and options.config is None and contents.path.suffix != ".index"
     if needs_config and (exact := settings_from(contents.config)):
         options.notes.append("The settings come from the config.json beside the weights.")
+        # It may have been left there by another run.
+        for name in sorted(saved.keys() & exact.keys()):
+            _check_same(name, saved[name], exact[name], f"{contents.path}, with its config.json,")
     settled = exact | options.settings
-    attributes = [fields_of(module) for module in contents.modules.values()]
-    saved = _agreed(claims, settled, [contents.extras, *attributes], contents.path)
     if not saved and not exact and options.config is None:
         saved = _from_files(claims, settled)
     # A live module has the lengths that its owner runs it at.
@@ -151,13 +154,14 @@ def _agreed(claims: Claims, settled: Settings, roots: list[Any], source: Path) -
     candidates = (_settings(fields) for fields in objects if len(fields) <= _MAX_ARGUMENTS)
     for found in sorted((c for c in candidates if _TELLTALES & c.keys()), key=len, reverse=True):
         for name in sorted(wanted & found.keys() - settled.keys()):
-            first = agreed.setdefault(name, found[name])
-            if first != found[name] and name not in (*_LENGTHS, "ext_len", "cutoffs"):
-                raise InputError(
-                    f"{source} records {name} as both {first!r} and {found[name]!r}; "
-                    f"say which with --set {name}=VALUE"
-                )
+            _check_same(name, agreed.setdefault(name, found[name]), found[name], source)
     return agreed
+
+
+def _check_same(name: str, first: object, second: object, source: object) -> None:
+    if first != second and name not in (*_LENGTHS, "ext_len", "cutoffs"):
+        problem = f"{source} records {name} as both {first!r} and {second!r}"
+        raise InputError(f"{problem}; say which with --set {name}=VALUE")
 
 
 def _from_files(claims: Claims, settled: Settings) -> Settings:
