@@ -12,7 +12,6 @@ from txl_export.cli import options, output
 from txl_export.cli.fuse import compare_two_models
 from txl_export.cli.options import PATH, CommaList, flag, valued
 from txl_export.cli.parity import sample_options, take_sample
-from txl_export.storage.atomic import new_file
 
 _MEMORY_TYPES = options.MEMORY_PRECISIONS
 _BACKENDS, _TASKS = CommaList(click.STRING, "name"), click.Choice(["score", "sample"])
@@ -59,6 +58,8 @@ def bench(bundle: Path, other: str | None, as_json: bool, **flags: Any) -> None:
     spread, or if its perplexity or accuracy is over 0.1% worse. The best row has the best perplexity
     or accuracy (with no text, the longest memory and finest precision), then the most tokens a second.
     """
+    from txl_export.storage.atomic import new_file
+
     if flags.pop("inputs") or other:
         given = {"steps": flags["steps"], "threads": max(flags["threads"] or [None])}
         return compare_two_models(bundle, other, "--steps --threads", **given)

@@ -14,7 +14,6 @@ import click
 import txl_export as txl
 from txl_export import limits
 from txl_export.errors import InputError
-from txl_export.storage.atomic import check_writable, identity
 
 Decorator = Callable[[Any], Any]
 
@@ -155,6 +154,8 @@ def check_destinations(
 
     The running command's --checkpoint and --engine count as inputs without being listed.
     """
+    from txl_export.storage.atomic import check_writable, identity
+
     if not (wanted := {name: path for name, path in outputs.items() if path}):
         return
     taken = {identity(path): role for path, role in _read(bundle, inputs) if "\0" not in str(path)}

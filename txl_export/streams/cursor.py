@@ -117,6 +117,8 @@ def read_pieces(
     list(read_rows(pool, rows, model.segment_len, want, len(rows)))
     for cursor in cursors:
         cursor.settle()
+    if want == "nothing":
+        return [row.parts[0] for row in rows]
     return [check_finite(np.concatenate(row.parts)) for row in rows]
 
 
