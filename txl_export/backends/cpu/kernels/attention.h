@@ -319,7 +319,8 @@ void attend_in_place(const Attention& at, Span queries, float* scratch) {
     const int blocks = ceil_div(queries.count, at_once);
     for (int i = 0, done = 0; i < blocks; ++i) {
       const int count = ceil_div(queries.count - done, blocks - i);
-      const Ahead memory{at.next_memory, i, blocks}, table{at.next_positions, i, blocks};
+      const Ahead memory{at.next_memory, i, blocks, s.non_temporal && queries.count == 1},
+          table{at.next_positions, i, blocks, memory.non_temporal};
       Block block(at, {queries.first + done, count}, scratch);
       if (blocks == 1) block.prefetch_keys();
       block.score(0, 1, memory, table, scratch);

@@ -79,6 +79,17 @@ const Kernels* find_kernels(const char* name) {
   return kernels;
 }
 
+// What outgrows the cache only evicts the small things that each step reuses. On Zen 2, keeping it
+// out saves a fifth of an int8 token's time. No other CPU has been measured.
+bool prefers_non_temporal([[maybe_unused]] size_t bytes) {
+#if defined(__x86_64__)
+  constexpr size_t kLargestCache = 16 << 20;
+  unsigned a = 0, b, c, d;
+  if (__get_cpuid(1, &a, &b, &c, &d) && (a & 0xff00f00) == 0x800f00) return bytes > kLargestCache;
+#endif
+  return false;
+}
+
 }  // namespace txl
 
 const char* txl_instruction_set(int index) {

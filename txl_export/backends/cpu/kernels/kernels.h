@@ -113,6 +113,7 @@ struct Product {
   Rows out;
   Activation activation;
   bool residual;
+  bool non_temporal = false;
 };
 
 struct Span {
@@ -139,6 +140,7 @@ struct AttentionShape {
   int clamp;      // column c of the position table is distance clamp - c
   int distances;  // its columns; more than clamp + 1 if queries see later keys too
   bool bidirectional;
+  bool non_temporal = false;
 };
 
 // Some queries of one head of one stream. The segment is remembered before it attends.
@@ -201,6 +203,8 @@ struct Kernels {
 
 // The best that this CPU can run if `name` is null. Null if it can't run the one named.
 const Kernels* find_kernels(const char* name);
+// Whether a token's step should read past the caches, if each thread reads this many bytes in it.
+bool prefers_non_temporal(size_t bytes);
 
 static constexpr size_t key_strip_bytes(const AttentionShape& s) {
   return strip_bytes(key_format(s.format), s.d_head);

@@ -140,7 +140,8 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
              c,
              kStrip,
              line > 0};
-      sweep<format>(t, count, {columns.first % kStrip, columns.count}, Ahead{distance, i, tiles});
+      const Ahead ahead{distance, i, tiles, p.non_temporal};
+      sweep<format>(t, count, {columns.first % kStrip, columns.count}, ahead);
       if (last) kFinishes[int(p.activation)](p, c, {rows.first + row, count}, columns);
       row += count;
     }

@@ -8,8 +8,9 @@ namespace txl {
 namespace {
 
 // Into the L2 cache. Into L1, a one-token step takes a fifth longer on Zen 4.
-TXL_INLINE void prefetch_line(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+TXL_INLINE void prefetch_line(uintptr_t address, bool non_temporal = false) {
+  const void* line = reinterpret_cast<const void*>(address);
+  non_temporal ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
 }
 
 // It goes through four pages side by side, which a Skylake core reads a tenth faster than one.

@@ -40,6 +40,12 @@ txl_status Runner::open(const char* bundle, const txl_options& options, bool che
   TXL_TRY(weights.load(bundle, check));
   if (options.memory_precision)
     TXL_TRY(parse_precision(options.memory_precision, weights.shape.format));
+  auto bytes = [](const Matrix& m) { return strip_bytes(m.format, m.rows) * m.columns / kStrip; };
+  const Layer& first = weights.layers[0];
+  const size_t layer =
+      bytes(first.project) + bytes(first.attention.matrix) + 2 * bytes(first.expand);
+  const size_t step = layer * weights.n_layers + Memory::bytes_for(weights);
+  weights.shape.non_temporal = prefers_non_temporal(step / threads);
   scratch_floats_ =
       most<size_t>(attend_each_scratch_floats(weights.shape) + widened_floats(weights.shape),
                    kMostProductRows * kLogitsAtOnce);
@@ -102,7 +108,8 @@ const char* Runner::first_strip(const Matrix& matrix, int rows, int thread) cons
   return matrix.data + piece * s.width / kStrip * strip_bytes(matrix.format, matrix.rows);
 }
 
-void Runner::multiply(const Product& product, int rows, const Matrix* then) {
+void Runner::multiply(Product product, int rows, const Matrix* then) {
+  product.non_temporal = weights.shape.non_temporal && rows == 1;
   const Matrix& matrix = *product.matrix;
   const Split s = split(matrix, rows);
   const size_t bytes = strip_bytes(matrix.format, matrix.rows);

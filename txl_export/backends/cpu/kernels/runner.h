@@ -37,7 +37,7 @@ struct Runner {
   // Makes rows ready for a product with this matrix.
   void narrow(const Activations& in, int rows, const Matrix& matrix);
   // `then` is the matrix of the next product, whose start is prefetched.
-  void multiply(const Product& product, int rows, const Matrix* then = nullptr);
+  void multiply(Product product, int rows, const Matrix* then = nullptr);
   // Both of those.
   void apply(const Matrix& matrix, const Activations& in, const Activations& out, int rows,
              Activation activation = Activation::kNone);

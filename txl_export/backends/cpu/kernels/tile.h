@@ -27,6 +27,7 @@ struct Tile {
 struct Ahead {
   ptrdiff_t distance;
   int part, parts;
+  bool non_temporal = false;  // for a lone row; see `prefers_non_temporal`
 };
 
 // A region that is used only once is prefetched just ahead of its own reading instead.
@@ -45,13 +46,12 @@ constexpr int kRunLines = 4;
 // An address, not a pointer: it may lie outside any object.
 struct Prefetcher {
   uintptr_t at, stride;
+  bool non_temporal;
 
   TXL_INLINE void step() {
-    prefetch_line(at);
-    if (stride > 64) {
-      prefetch_line(at + 64);
-      if (stride > 128) prefetch_line(at + 128), prefetch_line(at + 192);
-    }
+    prefetch_line(at, non_temporal);
+    if (stride > 64) prefetch_line(at + 64, non_temporal);
+    if (stride > 128) prefetch_line(at + 128, non_temporal), prefetch_line(at + 192, non_temporal);
     at += stride;
   }
 
@@ -62,8 +62,8 @@ struct Prefetcher {
 TXL_INLINE Prefetcher prefetcher_for(const Tile& t, int pass, int passes, Ahead ahead) {
   if (ahead.parts == 1) ahead.distance = kStreamingDistance;
   const uintptr_t stride = ahead.distance ? ceil_div(int(t.b_stride), ahead.parts * passes) : 0;
-  return {uintptr_t(t.b) + ahead.distance + stride * t.lines * (ahead.part * passes + pass),
-          stride};
+  return {uintptr_t(t.b) + ahead.distance + stride * t.lines * (ahead.part * passes + pass), stride,
+          ahead.non_temporal};
 }
 
 struct ListPrefetcher {
@@ -146,6 +146,7 @@ __attribute__((noinline)) void tile(const Tile& t, int column, P prefetcher) {
   const char *a = t.a, *b = t.b + column * column_bytes(format);
   float* const c = t.c + column;
   const ptrdiff_t stride = t.c_stride;
+  if constexpr (__is_same(P, Prefetcher) && (M > 1 || W != 8)) prefetcher.non_temporal = false;
   typename Dot<format>::Sum sums[M][N];
   if constexpr (sums_integers(format)) {
     // Integer sums are scaled once for int8, and after each block for int4.
