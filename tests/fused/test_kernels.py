@@ -70,16 +70,18 @@ def test_the_number_of_threads_changes_no_bit(shape, precision):
 
 
 @pytest.mark.parametrize("shape", ["paper", "odd", "deep-products"])
-def test_fp16_that_is_widened_once_for_a_segment_changes_no_bit(shape):
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_widening_once_for_a_segment_changes_no_bit(shape, precision):
     # With `same_length`, a token sees the same states however its text is cut.
     checkpoint = tame_checkpoint(
         **SHAPES[shape] | {"same_length": True, "clamp_len": -1, "mem_len": 130}
     )
-    bundle = unchecked_bundle(checkpoint, "fp16", 70)
+    bundle = unchecked_bundle(checkpoint, precision, 70)
     segments = pieces_for(bundle.contract, [32, 70, 33, 64, 70, 40])
     tokens = [(token, None) for ids, _ in segments for token in ids[:, None]]
-    for name in INSTRUCTION_SETS:
-        whole, single = (fused_states(bundle, p, 1, "fp16", name) for p in (segments, tokens))
+    multiply_bf16 = {"amx", "avx512_bf16"} if precision == "bf16" else set()
+    for name in sorted(set(INSTRUCTION_SETS) - multiply_bf16):
+        whole, single = (fused_states(bundle, p, 1, precision, name) for p in (segments, tokens))
         np.testing.assert_array_equal(whole, single, err_msg=name)
 
 

@@ -248,10 +248,8 @@ def _compare(
     if [np.shape(each) for each in wanted] != [np.shape(each) for each in found]:
         return ModelComparison(_shapes(inputs), math.inf, tolerance or 1e-4)
     errors = []
-    for first, second in (
-        (np.asarray(a, np.float64), np.asarray(b, np.float64))
-        for a, b in zip(wanted, found, strict=True)
-    ):
+    for pair in zip(wanted, found, strict=True):
+        first, second = (np.asarray(each, np.float64) for each in pair)
         if (kept := ~np.isnan(first)).any():
             size = np.abs(first[np.isfinite(first)]).max(initial=1)
             errors.append(np.where(first == second, 0, np.abs(first - second))[kept].max() / size)
@@ -260,8 +258,5 @@ def _compare(
             "the model gives only NaN for the sample, so nothing can be compared; give real inputs"
         )
     is_half = any(np.asarray(each).dtype == np.float16 for each in (*wanted, *inputs.values()))
-    return ModelComparison(
-        _shapes(inputs),
-        float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf)),
-        tolerance or (1e-2 if is_half else 1e-4),
-    )
+    error = float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+    return ModelComparison(_shapes(inputs), error, tolerance or (1e-2 if is_half else 1e-4))

@@ -93,14 +93,9 @@ class _Handles:
         self.memory_precision: str = info.memory_precision.decode()
         self.instruction_set: str = info.instruction_set.decode()
         # The buffers that the library reads and fills are sized by the manifest.
-        contract = bundle.contract
+        contract, config = bundle.contract, bundle.contract.config
         input_width = 0 if contract.input == "tokens" else contract.input_width
-        sizes = (
-            contract.config.vocab_size,
-            input_width,
-            contract.hidden_width,
-            len(contract.config.clusters),
-        )
+        sizes = config.vocab_size, input_width, contract.hidden_width, len(config.clusters)
         if sizes != (info.vocab_size, info.input_width, info.hidden_width, info.clusters):
             raise InputError(f"{path} belongs to another model; export the bundle again")
 

@@ -147,9 +147,8 @@ class _OrtPool(Pool):
                 self._move_out(slot)
 
     def _own_bank(self, seen: int) -> _Bank:
-        return _Bank(
-            self.contract, 1, self._capacity_for(seen, self.contract.config.segment_len)[1]
-        )
+        _, allotted = self._capacity_for(seen, self.contract.config.segment_len)
+        return _Bank(self.contract, 1, allotted)
 
     def _capacity_for(self, seen: int, length: int) -> tuple[int, int]:
         """Returns the least capacity that serves a segment now, and how much to allot.
@@ -193,11 +192,7 @@ class _Bank:
         self.occupants[row], self.seen[row] = slot, seen
 
     def run(
-        self,
-        session: Any,
-        segment: NDArray[Any],
-        lengths: Ints,
-        token_types: Ints | None,
+        self, session: Any, segment: NDArray[Any], lengths: Ints, token_types: Ints | None
     ) -> Floats:
         binding = self._binding = self._binding or self._bind(session)
         if self._segment.shape != segment.shape:

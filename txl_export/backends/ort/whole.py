@@ -160,6 +160,5 @@ def _largest_batch(contract: Contract) -> int:
     """For TensorRT's profile. None of its tensors may have 2^31 elements."""
     config = contract.config
     widest = max(contract.max_segment_len, config.d_head) * config.n_heads * contract.capacity
-    return max(
-        1, min(_PROFILED_BATCH, (2**31 - 1) // max(widest, contract.capacity * config.d_model))
-    )
+    most = (2**31 - 1) // max(widest, contract.capacity * config.d_model)
+    return max(1, min(_PROFILED_BATCH, most))

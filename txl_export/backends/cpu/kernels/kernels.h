@@ -225,10 +225,11 @@ static constexpr size_t attention_scratch_floats(const AttentionShape& s) {
 static constexpr size_t attend_each_scratch_floats(const AttentionShape& s) {
   return attention_scratch_floats(s) + kStreamsAtOnce * term_floats(s);
 }
-// One head's fp16 keys, values and positions, as fp32.
+// One head's 16-bit keys, values and positions, as fp32.
 static constexpr size_t widened_floats(const AttentionShape& s) {
   const size_t keys = s.ring + round_up(s.distances, kStrip);
-  return s.format == Format::kFloat16 ? (keys + s.ring) * round_up(s.d_head, kLane) : 0;
+  const bool narrow = s.format == Format::kFloat16 || s.format == Format::kBfloat16;
+  return narrow ? (keys + s.ring) * round_up(s.d_head, kLane) : 0;
 }
 
 }  // namespace txl

@@ -95,11 +95,19 @@ void finish(const Product& p, const float* sums, Span rows, Span columns) {
   }
 }
 
-// From this many rows, widening fp16 once costs less than widening it in every tile.
-constexpr int kRowsToWiden = 32;
+// From 32 rows, widening 16-bit floats once costs less than widening them in every tile.
+constexpr bool widens(Format f, int rows) {
+  return rows >= 32 && f != Format::kFloat32 && !narrows(f);
+}
 
-void widen(const char* halves, size_t count, float* out) {
-  for (size_t i = 0; i < count; i += W) store(out + i, from_float16(halves + 2 * i));
+template <Format stored>
+void widen(const char* in, int rows, int columns, float* out) {
+  for (int row = 0; row < rows; ++row, out += columns) {
+    const char* line = in + row / depth_of(stored) * columns * column_bytes(stored);
+    for (int i = 0; i < columns; i += W) {
+      store(out + i, Dot<stored>::weights(line + i * column_bytes(stored), row % depth_of(stored)));
+    }
+  }
 }
 
 // The strip is in the `stored` format. If that isn't the tiles', a chunk at a time is widened.
@@ -112,12 +120,12 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
   // A chunk of the strip, and the next one, stay in the L2 cache while the rows pass over it.
   // A widened one is shorter, because it lies on the stack.
   constexpr int kChunk = kWidens ? 128 : format == Format::kInt4 ? 9 * 64 : 512;
-  constexpr ptrdiff_t kLine = kStrip * column_bytes(stored);
+  constexpr ptrdiff_t kLine = kStrip * (kWidens ? 2 : column_bytes(stored));
   alignas(64) float sums[kMostProductRows * kStrip], widened[kWidens ? kChunk * kStrip : 1];
 
   const int lines = lines_of(format, p.matrix->rows),
             tiles = ceil_div(rows.count, sweep_rows(format, rows.count));
-  const char* strip = p.matrix->data + columns.first / kStrip * lines * kLine;
+  const char* strip = p.matrix->data + columns.first / kStrip * strip_bytes(stored, p.matrix->rows);
   const char* a = narrows(format) ? p.in.narrowed : reinterpret_cast<char*>(p.in.floats.data);
   const ptrdiff_t a_stride = narrows(format) ? p.in.narrowed_stride : 4 * p.in.floats.stride;
   for (int line = 0; line < lines; line += kChunk) {
@@ -125,7 +133,7 @@ void multiply_as(const Product& p, Span rows, Span columns, const char* next) {
     const char* b = strip + line * kLine;
     const char* const after = last ? next : b + kChunk * kLine;
     if constexpr (kWidens) {
-      widen(b, least(kChunk, lines - line) * kStrip, widened);
+      widen<stored>(b, least(kChunk, lines - line), kStrip, widened);
       b = reinterpret_cast<char*>(widened);
     }
     const ptrdiff_t distance = after ? intptr_t(after) - intptr_t(b) : 0;
@@ -152,10 +160,11 @@ void multiply(const Product& p, Span rows, Span columns, const char* next) {
   static constexpr decltype(&multiply) kByFormat[] = {
       multiply_as<Format::kFloat32>, multiply_as<Format::kFloat16>, multiply_as<Format::kBfloat16>,
       multiply_as<Format::kInt8>, multiply_as<Format::kInt4>};
-  if (p.matrix->format == Format::kFloat16 && rows.count >= kRowsToWiden) {
-    return multiply_as<Format::kFloat32, Format::kFloat16>(p, rows, columns, next);
-  }
-  kByFormat[int(p.matrix->format)](p, rows, columns, next);
+  static constexpr decltype(&multiply) kWidened[] = {
+      nullptr, multiply_as<Format::kFloat32, Format::kFloat16>,
+      multiply_as<Format::kFloat32, Format::kBfloat16>};
+  const Format format = p.matrix->format;
+  (widens(format, rows.count) ? kWidened : kByFormat)[int(format)](p, rows, columns, next);
 }
 
 }  // namespace

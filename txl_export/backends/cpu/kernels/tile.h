@@ -179,9 +179,8 @@ __attribute__((noinline)) void tile(const Tile& t, int column, P prefetcher) {
 
 // The most rows whose sums stay in registers.
 constexpr int tile_rows(Format f) {
-  if (kAccumulators < 24 && f == Format::kBfloat16) return 5;
-  bool needs_spares = f == Format::kInt4 || (sums_integers(f) && !kDotsInPlace);
-  return needs_spares && kAccumulators < 24 ? 4 : 6;
+  const bool unpacks = f == Format::kInt4 || f == Format::kBfloat16;
+  return kAccumulators < 24 && (unpacks || (sums_integers(f) && !kDotsInPlace)) ? 4 : 6;
 }
 
 template <Format format, int M, int N, class P>

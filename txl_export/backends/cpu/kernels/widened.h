@@ -1,4 +1,4 @@
-// Many queries share one fp32 copy of a head's fp16 memory. Results don't change.
+// Many queries share one fp32 copy of a head's 16-bit memory. Results don't change.
 #pragma once
 
 #include "attention.h"
@@ -6,6 +6,7 @@
 namespace txl {
 namespace {
 
+template <Format format>
 void attend_widened(const Attention& stored, Span queries, float* scratch) {
   AttentionShape s = *stored.shape;
   const size_t key_strip = size_t(s.d_head) * kStrip,
@@ -18,12 +19,16 @@ void attend_widened(const Attention& stored, Span queries, float* scratch) {
   const int first = (stored.start - stored.remembered) / kStrip;
   const int end = least(first + strips, ceil_div(stored.start + stored.length, kStrip));
   for (int i = first; i < end; ++i) {
-    const size_t key = i % strips * key_strip, value = i % strips * value_strip;
-    widen(stored.keys.data + 2 * key, key_strip, keys + key);
-    widen(stored.values.data + 2 * value, value_strip, values + value);
+    const size_t strip = i % strips, value = strip * value_strip;
+    widen<format>(stored.keys.data + strip * key_strip_bytes(s), s.d_head, kStrip,
+                  keys + strip * key_strip);
+    widen<format>(stored.values.data + 2 * value, kStrip, value_strip / kStrip, values + value);
   }
-  const size_t unseen = most(0, s.clamp - stored.remembered - stored.length) / kStrip * key_strip;
-  widen(stored.positions.data + 2 * unseen, table_strips * key_strip - unseen, table + unseen);
+  for (int i = most(0, s.clamp - stored.remembered - stored.length) / kStrip; i < table_strips;
+       ++i) {
+    widen<format>(stored.positions.data + i * key_strip_bytes(s), s.d_head, kStrip,
+                  table + i * key_strip);
+  }
 
   Attention at = stored;
   s.format = Format::kFloat32, at.shape = &s;
@@ -36,8 +41,10 @@ void attend_widened(const Attention& stored, Span queries, float* scratch) {
 }
 
 void attend(const Attention& at, Span queries, float* scratch) {
-  const bool widens = at.shape->format == Format::kFloat16 && queries.count >= kRowsToWiden;
-  (widens ? attend_widened : attend_in_place)(at, queries, scratch);
+  if (!widens(at.shape->format, queries.count)) return attend_in_place(at, queries, scratch);
+  const bool half = at.shape->format == Format::kFloat16;
+  (half ? attend_widened<Format::kFloat16> : attend_widened<Format::kBfloat16>)(at, queries,
+                                                                                scratch);
 }
 
 }  // namespace
