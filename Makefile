@@ -46,7 +46,8 @@ sanitize: $(VENV)/.test
 # Builds the wheel, and installs it slim and in full. FROM=git takes the last commit instead of a wheel.
 FROM ?= wheel
 install-check: $(VENV)/.test edge
-	$(BIN)/pytest tests/install "tests/install/check_full_install.py::test_demo_runs[$(FROM)]"
+	$(BIN)/pytest tests/install
+	$(BIN)/pytest "tests/install/check_full_install.py::test_demo_runs[$(FROM)]"
 
 benchmarks: $(VENV)/.test .venv-transformers/.installed .venv-engines/.installed
 	$(BIN)/python -m benchmarks.peers --transformers-python .venv-transformers/bin/python \
