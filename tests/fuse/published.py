@@ -102,7 +102,7 @@ def export(name, folder):
     model, inputs_for = globals()[name]()
     for parameter in model.parameters():  # large enough for every term to matter
         parameter.data += 0.2 * torch.randn_like(parameter)
-    for index, size in enumerate([(2, 11), (3, 7), (1, 40), (2, 300)]):
+    for index, size in enumerate([(2, 11), (3, 7), (1, 40), (2, 401)]):
         arrays = {key: value.numpy() for key, value in inputs_for(*size).items()}
         np.savez(folder / f"{name}-{index}.npz", **arrays)
     sample = inputs_for(2, 11)

@@ -39,7 +39,7 @@ def test_a_fork_is_fused_and_gives_the_same_at_other_sizes(choices, tmp_path):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     before = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     after = open_graph(tmp_path / "out.onnx", 1)
-    for size in [(2, 9)] if style.static else [(1, 1, 7), (5, 4, 0), (2, 270, 30)]:
+    for size in [(2, 9)] if style.static else [(1, 1, 7), (5, 4, 0), (2, 401, 30)]:
         inputs = inputs_for(style, *size)
         np.testing.assert_allclose(
             after.run(None, inputs)[0],

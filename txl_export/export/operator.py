@@ -17,7 +17,7 @@ from txl_export.bundle.operator import FOLLOWS_LENGTH, NAME, NAMESPACE, UNLIMITE
 from txl_export.export.builder import GraphBuilder
 from txl_export.export.symbol import BOOL, FLOAT, INT64, Symbol, Symbols, concat, where
 
-_BLOCK = 256  # queries
+_BLOCK = 384  # queries: fewer repack the keys more often, and more multiply by unused distances
 _MASKED = -1e30
 
 
@@ -76,6 +76,12 @@ def _function(
     builder.result(_Body(spec, given, opset).attended().to(given["query"].dtype))
     names = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in attributes]
     return ir.Function(NAMESPACE, NAME, overload, graph=graph, attributes=names)
+
+
+def _middle(x: Symbol, *sizes: Symbol | int) -> Symbol:
+    """Slices the last axis. ONNX Runtime runs a Split on all its threads, and a Slice on one."""
+    inputs = [x.graph.value(each.operand) for each in (x, x.like(sizes))]
+    return Symbol(x.graph, x.graph.node("Split", inputs, {"axis": -1}, "", 3)[1], x.dtype)
 
 
 class _Body:
@@ -145,12 +151,12 @@ class _Body:
         start, width = n * index, n_keys + n
         rows = (n.op("Squeeze").arange() + start).op("Min", length - 1)  # the last row may repeat
         queries, places = inner(self.queries).op("Gather", rows, axis=2), rows + n_keys - length
-        first = n * self.count - start - n
-        band = inner(self.falling).slice(1, first, first + width)
+        needed = width.op("Squeeze").arange() + (n * self.count - start - n)
+        band = inner(self.falling).op("Gather", needed, axis=1)
         # Read with rows one shorter, each row of this product moves one place: the relative shift.
         flat = (queries @ band.transpose(0, 2, 1)).op("Reshape", [0, 0, -1])
-        flat = flat.slice(2, n - 1, n * width - 1)
-        shifted = flat.op("Reshape", [0, 0, n, -1]).slice(3, 0, n_keys)
+        shorter = _middle(flat, n - 1, n * width - n, 1).op("Reshape", [0, 0, n, -1])
+        shifted = _middle(shorter, 0, n_keys, n - 1)
         scores = queries @ inner(self.keys).transpose(0, 1, 3, 2) + shifted
         if spec.token_types:
             types = inner(self.given["token_types"])
