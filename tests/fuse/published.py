@@ -46,7 +46,7 @@ def conformer():
         **convolutions,
         num_conv_pos_embedding_groups=2,
         feat_extract_norm="layer",
-        max_source_positions=400,
+        max_source_positions=500,
         attn_implementation="eager",
     )
     return hf.Wav2Vec2ConformerModel(config), lambda b, n: {

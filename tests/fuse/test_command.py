@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
 
 from tests.bundles import scratch_folder
 from tests.cli.running import document, refusal, run
@@ -41,6 +43,36 @@ def test_it_fuses_and_the_two_models_can_be_compared():
     assert "--inputs" in refusal("parity", *BOTH[:2])
     export_fork(Path(), mask="both")
     assert "DIFFER" in run("parity", *BOTH, status=1).stdout
+
+
+def compute_in_fp16():
+    model = OnnxModel(convert_float_to_float16(onnx.load("model.onnx"), keep_io_types=True))
+    model.topological_sort()
+    onnx.save(model.model, "model.onnx")
+
+
+def store_in_fp16():
+    model = onnx.load("model.onnx")
+    for weight in model.graph.initializer:
+        name, array = weight.name, onnx.numpy_helper.to_array(weight)
+        weight.CopyFrom(onnx.numpy_helper.from_array(array.astype(np.float16), f"{name}.half"))
+        widen = onnx.helper.make_node("Cast", [weight.name], [name], to=onnx.TensorProto.FLOAT)
+        model.graph.node.insert(0, widen)
+    onnx.save(model, "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("convert", "tolerance"),
+    [
+        (lambda: export_fork(Path(), half=True), 1e-2),
+        (compute_in_fp16, 1e-2),
+        (store_in_fp16, 1e-4),
+    ],
+)
+def test_the_limit_follows_the_models_arithmetic(convert, tolerance):
+    convert()
+    assert {check["tolerance"] for check in document(*FUSE)["checks"]} == {tolerance}
+    assert document("parity", *BOTH)["tolerance"] == tolerance
 
 
 def test_with_nothing_to_fuse_it_writes_nothing():

@@ -35,10 +35,8 @@ def test_a_fork_is_fused_and_gives_the_same_at_other_sizes(choices, tmp_path):
     assert (report.fused, report.skipped, report.dense_masks) == (1, [], int(choices in DENSE))
     onnx.checker.check_model(tmp_path / "out.onnx")
     assert "Softmax" not in {node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node}
-    options = onnxruntime.SessionOptions()  # its optimiser crashes on the original in fp16
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    before = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    after = open_graph(tmp_path / "out.onnx", 1)
+    before = open_graph(model, 1)
+    after = onnxruntime.InferenceSession(tmp_path / "out.onnx", providers=["CPUExecutionProvider"])
     for size in [(2, 9)] if style.static else [(1, 1, 7), (5, 4, 0), (2, 401, 30)]:
         inputs = inputs_for(style, *size)
         np.testing.assert_allclose(

@@ -79,6 +79,8 @@ def open_graph(graph: Path | bytes, threads: int = 0, weights: Path | None = Non
     options.log_severity_level, options.intra_op_num_threads = FATAL_ONLY, threads
     # Another session may run next, and needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # ONNX Runtime 1.32 crashes on some fp16 graphs when it optimizes them for a second time.
+    options.add_session_config_entry("session.graph_optimizations_loop_level", "0")
     if weights:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(weights))

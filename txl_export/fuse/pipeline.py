@@ -31,7 +31,7 @@ from txl_export.fuse.graphs import (
     reason_of,
 )
 from txl_export.fuse.rewrite import fused_output, mask_shortcuts
-from txl_export.fuse.sites import Site, find_site
+from txl_export.fuse.sites import PRODUCTS, Site, find_site
 from txl_export.fuse.traces import Run, trace_model
 from txl_export.progress import StageProgress, no_stages
 from txl_export.storage.atomic import check_writable, identity, new_file
@@ -89,9 +89,9 @@ def fuse_model(
     path, destination = Path(model), Path(output)
     graph = load_model(path)
     sample = read_sample(Path(inputs), graph)
-    _check_tolerance(tolerance)
     _check_destination(destination, [path, Path(inputs), *_weight_files(graph)])
     graph = _prepared(graph, path)
+    tolerance = _tolerance(graph, tolerance)
     sites, skipped = list[Site](), []
 
     def skip(softmax: ir.Node, reason: Exception) -> None:
@@ -135,16 +135,21 @@ def compare_models(
     original: Location, other: Location, inputs: Location, *, tolerance: float | None = None
 ) -> ModelComparison:
     """Runs two ONNX models on the arrays in an .npz file, and compares their outputs."""
-    _check_tolerance(tolerance)
-    sample = read_sample(Path(inputs), load_model(Path(original)))
+    graph = _prepared(load_model(Path(original)), Path(original))
+    sample, tolerance = read_sample(Path(inputs), graph), _tolerance(graph, tolerance)
     read_sample(Path(inputs), load_model(Path(other)))
     wanted, found = (_run_each(Path(path), [sample])[0] for path in (original, other))
     return _compare(sample, wanted, found, tolerance)
 
 
-def _check_tolerance(tolerance: float | None) -> None:
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise InputError(f"the tolerance is {tolerance}; give a positive number")
+def _tolerance(model: ir.Model, given: float | None) -> float:
+    """Weights that are only stored in fp16 round nothing, so they don't count."""
+    if given is not None and not 0 < given < math.inf:
+        raise InputError(f"the tolerance is {given}; give a positive number")
+    inputs = [x for x in model.graph.inputs if not x.is_initializer()]
+    products = [node.outputs[0] for node in model.graph if node.op_type in PRODUCTS]
+    dtypes = {x.dtype for x in (*inputs, *products, *model.graph.outputs)}
+    return given or (1e-2 if ir.DataType.FLOAT16 in dtypes else 1e-4)
 
 
 def _weight_files(model: ir.Model) -> list[Path]:
@@ -199,7 +204,7 @@ def _replace(model: ir.Model, replacements: Mapping[ir.Value, ir.Value]) -> None
 
 
 def _write_if_same(
-    model: ir.Model, destination: Path, runs: Sequence[Run], tolerance: float | None
+    model: ir.Model, destination: Path, runs: Sequence[Run], tolerance: float
 ) -> list[ModelComparison]:
     tensors = [value.const_value for value in model.graph.initializers.values()]
     is_large = sum(tensor.nbytes for tensor in tensors if tensor is not None) > _LARGEST_SINGLE_FILE
@@ -242,11 +247,11 @@ def _shapes(inputs: Inputs) -> dict[str, list[int]]:
 
 @np.errstate(all="ignore")
 def _compare(
-    inputs: Inputs, wanted: Sequence[Array], found: Sequence[Array], tolerance: float | None
+    inputs: Inputs, wanted: Sequence[Array], found: Sequence[Array], tolerance: float
 ) -> ModelComparison:
     """Where the original gives NaN, as some do for padding, any value will do."""
     if [np.shape(each) for each in wanted] != [np.shape(each) for each in found]:
-        return ModelComparison(_shapes(inputs), math.inf, tolerance or 1e-4)
+        return ModelComparison(_shapes(inputs), math.inf, tolerance)
     errors = []
     for pair in zip(wanted, found, strict=True):
         first, second = (np.asarray(each, np.float64) for each in pair)
@@ -257,6 +262,5 @@ def _compare(
         raise InputError(
             "the model gives only NaN for the sample, so nothing can be compared; give real inputs"
         )
-    is_half = any(np.asarray(each).dtype == np.float16 for each in (*wanted, *inputs.values()))
     error = float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
-    return ModelComparison(_shapes(inputs), error, tolerance or (1e-2 if is_half else 1e-4))
+    return ModelComparison(_shapes(inputs), error, tolerance)

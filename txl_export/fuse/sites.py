@@ -24,7 +24,7 @@ ELEMENTWISE = (*_ARITHMETIC, *_COPIES, "Where", "Dropout", "IsNaN")
 _RESHAPES = (*_COPIES, "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand")
 _GATHERS = ("Gather", "GatherND", "GatherElements")
 _PASSES = {*ELEMENTWISE, *_RESHAPES, *_GATHERS, "Slice", "Pad", "Concat", "Split", "Tile", "Trilu"}
-_PRODUCTS = ("MatMul", "Einsum")
+PRODUCTS = ("MatMul", "Einsum")
 _MOST_SOURCES = 200  # of a mask, among which its keys' own mask is looked for
 
 
@@ -63,11 +63,11 @@ def find_site(softmax: ir.Node) -> Site | None:
                 weights += [output for output in node.outputs if output not in weights]
             elif node.op_type not in SHAPE_OPS:
                 readers[node] = None
-    mixers = [node for node in readers if node.op_type in _PRODUCTS and len(node.inputs) == 2]
+    mixers = [node for node in readers if node.op_type in PRODUCTS and len(node.inputs) == 2]
     if not mixers:
         return None
     behind = ancestors([scores], lambda x: made_by(x, _PASSES) or _selects(x))
-    terms = [x for x in behind if made_by(x, _PRODUCTS) and not _selects(x)]
+    terms = [x for x in behind if made_by(x, PRODUCTS) and not _selects(x)]
     if len(terms) == 1 and any(map(_is_learned, behind)):
         raise NotFusable("its distances select learned biases, which no query multiplies")
     if len(terms) < 2:
@@ -114,7 +114,7 @@ def _inputs(value: ir.Value) -> list[ir.Value]:
 
 def _selects(value: ir.Value) -> bool:
     """A product with a one-hot matrix only rearranges its other operand."""
-    return made_by(value, _PRODUCTS) and any(map(_is_one_hot, _inputs(value)))
+    return made_by(value, PRODUCTS) and any(map(_is_one_hot, _inputs(value)))
 
 
 def _is_one_hot(value: ir.Value) -> bool:
