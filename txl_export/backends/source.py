@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 from txl_export.bundle import Bundle
 from txl_export.errors import InputError
 from txl_export.model import weight_table
 from txl_export.optional import require
+from txl_export.storage import Location
 
 if TYPE_CHECKING:
     from txl_export.checkpoints import Checkpoint
 
 
-def load_source(bundle: Bundle, location: str | os.PathLike[str] | None = None) -> Checkpoint:
+def load_source(bundle: Bundle, location: Location | None = None) -> Checkpoint:
     """The bundle's checkpoint, at its lengths: from `location`, or from where export found it."""
     require("torch", "the eager reference")
     from txl_export.checkpoints import load_checkpoint

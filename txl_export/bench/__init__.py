@@ -22,10 +22,11 @@ from txl_export.machine import describe_machine, peak_memory_bytes
 from txl_export.machine.child import ChildDied, run_in_child
 from txl_export.machine.cores import default_threads
 from txl_export.optional import installed
-from txl_export.parity.check import Location, Table, check_parity, cpu_backends
+from txl_export.parity.check import Table, check_parity, cpu_backends
 from txl_export.parity.report import MEMORY_TOLERANCES, TOLERANCES
 from txl_export.parity.scenario import read_text
 from txl_export.progress import StageProgress, no_stages
+from txl_export.storage import Location
 from txl_export.streams import Model, Sampler, load
 from txl_export.streams.registry import BACKENDS, default_backend
 from txl_export.tasks import timing

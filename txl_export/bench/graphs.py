@@ -12,8 +12,8 @@ from txl_export.fuse.graphs import Inputs, load_model, open_graph, read_sample
 from txl_export.machine import describe_machine, peak_memory_bytes
 from txl_export.machine.child import ChildDied, run_in_child
 from txl_export.machine.cores import default_threads
-from txl_export.parity.check import Location
 from txl_export.progress import StageProgress, no_stages
+from txl_export.storage import Location
 from txl_export.tasks.timing import Timing, time_steps
 
 

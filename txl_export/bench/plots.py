@@ -13,8 +13,8 @@ import numpy as np
 from txl_export.bench.report import BenchReport, BenchRow, describe_devices
 from txl_export.errors import InputError
 from txl_export.optional import require
-from txl_export.parity.check import Location
 from txl_export.parity.report import ParityReport
+from txl_export.storage import Location
 from txl_export.storage.atomic import new_file
 
 _FORMATS = (".png", ".svg", ".pdf")

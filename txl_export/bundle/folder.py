@@ -13,6 +13,7 @@ from txl_export.bundle.integrity import check_file, describe_file, digest_of, ex
 from txl_export.bundle.manifest import FORMAT, Manifest, Source, holds_only
 from txl_export.errors import InputError
 from txl_export.optional import installed
+from txl_export.storage import Location
 from txl_export.storage.jsonfile import read_json
 from txl_export.text import Tokenizer, tokenizer_from_dict
 
@@ -22,7 +23,7 @@ _REMEDY = "export the bundle again"
 class Bundle:
     """A folder that `export` wrote. Each of its files is checked against the manifest when it is used."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = Path(folder)
         if self.folder.name in (files.MANIFEST, files.MODEL) and self.folder.is_file():
             self.folder = self.folder.parent

@@ -21,18 +21,19 @@ from txl_export.checkpoints.settings import LoadOptions, overrides_from
 from txl_export.checkpoints.vocabulary import choose_tokenizer
 from txl_export.errors import InputError
 from txl_export.model import ModelConfig
+from txl_export.storage import Location
 from txl_export.text.corpora import check_corpus
 
 
 def load_checkpoint(
-    source: str | os.PathLike[str] | nn.Module,
+    source: Location | nn.Module,
     *,
-    vocab: str | os.PathLike[str] | None = None,
-    config: str | os.PathLike[str] | None = None,
+    vocab: Location | None = None,
+    config: Location | None = None,
     overrides: Mapping[str, object] | None = None,
     corpus: str | None = None,
     with_tokenizer: bool = True,
-    name_map: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    name_map: Location | Mapping[str, Any] | None = None,
     check: Callable[[ModelConfig], object] | None = None,
 ) -> Checkpoint:
     """Loads a file, folder, TensorFlow prefix, live module, hub id, preset or "demo".
@@ -93,7 +94,7 @@ def load_checkpoint(
 
 def save_checkpoint(
     checkpoint: Checkpoint | nn.Module,
-    folder: str | os.PathLike[str],
+    folder: Location,
     *,
     force: bool = False,
     half: bool = False,
@@ -103,9 +104,7 @@ def save_checkpoint(
     native.save(loaded, Path(folder), force=force, half=half)
 
 
-def _open(
-    source: str | os.PathLike[str] | nn.Module, options: LoadOptions
-) -> tuple[str, Contents | None]:
+def _open(source: Location | nn.Module, options: LoadOptions) -> tuple[str, Contents | None]:
     """Returns what to call it, and its contents unless it is a preset. A path wins over a name."""
     if isinstance(source, nn.Module):
         contents = contents_of(source)

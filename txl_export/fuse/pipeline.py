@@ -34,9 +34,8 @@ from txl_export.fuse.rewrite import fused_output, mask_shortcuts
 from txl_export.fuse.sites import PRODUCTS, Site, find_site
 from txl_export.fuse.traces import Run, trace_model
 from txl_export.progress import StageProgress, no_stages
+from txl_export.storage import Location
 from txl_export.storage.atomic import check_writable, identity, new_file
-
-Location = str | os.PathLike[str]
 
 _OLDEST_OPSET = 15  # the operator's body takes parts of shapes
 _LARGEST_SINGLE_FILE = 2**30  # bytes of weights; protobuf ends at twice this

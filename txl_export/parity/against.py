@@ -18,6 +18,7 @@ from txl_export.bundle import Contract
 from txl_export.bundle.contract import ATTENTION_MASK, INPUT_IDS, TOKEN_TYPE_IDS
 from txl_export.bundle.memory import Floats, Ints
 from txl_export.errors import InputError
+from txl_export.storage import Location
 from txl_export.streams.inputs import naming
 from txl_export.streams.segments import Row, read_segment
 
@@ -80,7 +81,7 @@ class OwnOutputs:
         return np.where(self.known[at], errors, np.float32(0))
 
 
-def read_against(path: str | os.PathLike[str], contract: Contract) -> OwnOutputs:
+def read_against(path: Location, contract: Contract) -> OwnOutputs:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())

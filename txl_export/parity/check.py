@@ -30,12 +30,11 @@ from txl_export.parity.compare import (
 from txl_export.parity.report import DIVERGENCE_LIMIT, MEMORY_TOLERANCES, TOLERANCES, ParityReport
 from txl_export.parity.scenario import Scenario, read_text
 from txl_export.progress import Progress, no_progress
+from txl_export.storage import Location
 from txl_export.streams import Model, load
 from txl_export.streams.inputs import Piece
 from txl_export.streams.registry import open_backend
 from txl_export.tasks import TableComparison, compare_on_table
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

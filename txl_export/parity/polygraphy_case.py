@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from txl_export.bundle.memory import to_rings
 from txl_export.errors import InputError
 from txl_export.optional import require
 from txl_export.parity import Failure
-from txl_export.storage import atomic
+from txl_export.storage import Location, atomic
 from txl_export.tensorrt.libraries import RTX
 from txl_export.tensorrt.manifest import Engine
 from txl_export.tensorrt.trtexec import why_not_bindable
@@ -45,8 +44,8 @@ _CPP_FORM = "{library}.get_plugin_registry().load_library({path!r})"
 def save_case(
     bundle: Bundle,
     failure: Failure,
-    folder: str | os.PathLike[str],
-    engine: Engine | str | os.PathLike[str] | None = None,
+    folder: Location,
+    engine: Engine | Location | None = None,
 ) -> str:
     """Writes the step's inputs and the reference's outputs, and returns the command to run."""
     require("polygraphy", "saving a Polygraphy case")

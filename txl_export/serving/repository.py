@@ -1,7 +1,6 @@
 """Writes a model repository for Triton Inference Server, with its config.pbtxt."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -17,6 +16,7 @@ from txl_export.bundle.integrity import describe_file
 from txl_export.bundle.manifest import holds_only, write_sealed
 from txl_export.errors import InputError
 from txl_export.machine.onnx_runtime import GPU_PRECISIONS
+from txl_export.storage import Location
 from txl_export.storage.atomic import new_folder
 from txl_export.streams.registry import default_backend, open_backend
 from txl_export.tensorrt.manifest import MANIFEST as ENGINE_MANIFEST
@@ -55,13 +55,13 @@ class Batching(NamedTuple):
 
 
 def package_repository(
-    bundle: Bundle | str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    bundle: Bundle | Location,
+    output: Location,
     *,
     form: Literal["python", "native"] | None = "python",
     name: str = "txl",
     host: str = "127.0.0.1",
-    engine: str | os.PathLike[str] | None = None,
+    engine: Location | None = None,
     gpu: bool = False,
     max_batch: int | None = None,
     max_streams: int = 256,

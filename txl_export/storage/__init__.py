@@ -1,1 +1,5 @@
 """Atomic writes and JSON files."""
+
+import os
+
+Location = str | os.PathLike[str]

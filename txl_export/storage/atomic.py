@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from txl_export.errors import InputError
+from txl_export.storage import Location
 
 if sys.platform != "win32":
     import fcntl
@@ -160,7 +161,7 @@ def _exchange(draft: Path, target: Path) -> None:
     shutil.rmtree(backup)
 
 
-def identity(path: str | os.PathLike[str]) -> object:
+def identity(path: Location) -> object:
     """Returns the same for two names of one file, whether by a link, a mount or a difference of case."""
     try:
         status = Path(path).stat()

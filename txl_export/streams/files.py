@@ -1,7 +1,6 @@
 """Scores users' files: text, ids in .npy, and JSON Lines of documents or of candidates."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, tee
@@ -14,6 +13,7 @@ from txl_export import limits
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
 from txl_export.progress import StageProgress, no_stages
+from txl_export.storage import Location
 from txl_export.storage.atomic import new_file
 from txl_export.storage.jsonfile import from_json
 from txl_export.streams import scoring
@@ -23,7 +23,6 @@ from txl_export.streams.scoring import DOCUMENTS_AT_ONCE, Ranking, Score, Sink
 from txl_export.streams.stream import Stream, cursor_of
 from txl_export.text import TextFile
 
-Location = str | os.PathLike[str]
 _Item = tuple[str, Any, int]  # a name, a document or the arguments of `rescore`, and its losses
 
 

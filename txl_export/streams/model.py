@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from txl_export.backends import Backend
 from txl_export.bundle import Bundle, Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
+from txl_export.storage import Location
 from txl_export.streams import scoring
 from txl_export.streams.cursor import NO_PROMPT, RECENT, Cursor
 from txl_export.streams.generation import Completion, Generation, Stops, stop_strings
@@ -55,7 +55,7 @@ class Model:
         """
         return Stream(self.cursor(raw, memory))
 
-    def restore(self, path: str | os.PathLike[str]) -> Stream:
+    def restore(self, path: Location) -> Stream:
         """Returns the stream that `Stream.save` wrote."""
         return Stream(load_state(self, Path(path)))
 
@@ -180,7 +180,7 @@ class Model:
 
 
 def load(
-    bundle: Bundle | str | os.PathLike[str],
+    bundle: Bundle | Location,
     backend: str | None = None,
     *,
     segment_len: int | None = None,

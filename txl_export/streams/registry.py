@@ -1,6 +1,5 @@
 """Backends by name."""
 
-import os
 from pathlib import Path
 
 from txl_export import limits
@@ -12,6 +11,7 @@ from txl_export.backends.source import load_source
 from txl_export.bundle import Bundle, files
 from txl_export.errors import InputError
 from txl_export.machine.cores import default_threads
+from txl_export.storage import Location
 
 _ON_A_GPU = ("fused-cuda", "onnxruntime-cuda", "onnxruntime-tensorrt", "tensorrt", "eager-cuda")
 BACKENDS = ("fused", "onnxruntime", "onnxruntime-whole", "eager", *_ON_A_GPU)
@@ -28,8 +28,8 @@ def open_backend(
     name: str | None = None,
     *,
     threads: int | None = None,
-    engine: str | os.PathLike[str] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    engine: Location | None = None,
+    checkpoint: Location | None = None,
     memory_precision: str | None = None,
 ) -> Backend:
     """The default is TensorRT if an engine is given, and `default_backend` otherwise."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ from txl_export.backends.validation import check_token_types
 from txl_export.bundle import Memory
 from txl_export.bundle.memory import Floats
 from txl_export.errors import InputError
+from txl_export.storage import Location
 from txl_export.streams import scoring, suggestions
 from txl_export.streams.cursor import Cursor, read_pieces, read_token
 from txl_export.streams.generation import Completion, Generation, Stops, Token, search
@@ -200,7 +200,7 @@ class Stream:
         with self._lock:
             self._cursor = self._model.cursor(self.raw)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: Location) -> None:
         """Writes the stream to a file, atomically, for `Model.restore`."""
         self._use(save_state, Path(path))
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from txl_export.errors import InputError
 from txl_export.progress import Progress, no_progress
+from txl_export.storage import Location
 from txl_export.storage.atomic import new_file
 from txl_export.streams import Model
 from txl_export.tasks.documents import PreparedDocument
@@ -26,7 +27,6 @@ from txl_export.tasks.tables import DELIMITED, WORKBOOKS, TableRow, read_table
 from txl_export.tasks.task import Pooling
 from txl_export.text import TextFile
 
-Location = str | os.PathLike[str]
 Record = tuple[dict[str, Any], dict[str, Any]]  # a row's own cells, and those that are added
 
 _ERRORS_HELD = 1_000  # at the start, until it is clear that some row can be read

@@ -20,6 +20,7 @@ from txl_export.bundle.integrity import check_file, describe_file
 from txl_export.bundle.manifest import holds_only, read_sealed, write_sealed
 from txl_export.bundle.weights import Weights
 from txl_export.errors import InputError
+from txl_export.storage import Location
 
 FORMAT, FORMAT_VERSION = "txl-export engine", 3
 MANIFEST, PLAN = "engine.json", "model.engine"
@@ -119,7 +120,7 @@ class EngineManifest:
 class Engine:
     """An engine folder, whose files have been checked. `path` is the folder, or a file in it."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Location) -> None:
         given = Path(path)
         self.folder = given.parent if os.path.isfile(given) else given  # noqa: PTH113 (never raises)
         named = self.folder == given or given.name in (MANIFEST, PLAN, BODY)

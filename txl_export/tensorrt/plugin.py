@@ -22,6 +22,7 @@ from txl_export.backends.cuda.attention import Program
 from txl_export.bundle.dtypes import DTYPES
 from txl_export.bundle.operator import NAME, NAMESPACE, VERSION
 from txl_export.errors import InputError, UnavailableError
+from txl_export.storage import Location
 from txl_export.storage.atomic import new_file
 from txl_export.tensorrt.libraries import OLDEST_TENSORRT
 from txl_export.tensorrt.manifest import PLUGIN_LIBRARY
@@ -150,7 +151,7 @@ def load_plugin_library(trt: Any, path: Path) -> None:
 
 
 def compile_plugin_library(
-    output: str | os.PathLike[str] = PLUGIN_LIBRARY, include: str | os.PathLike[str] | None = None
+    output: Location = PLUGIN_LIBRARY, include: Location | None = None
 ) -> dict[str, Any]:
     """Compiles the C++ plugin, and returns its `path` and the release of its `tensorrt_headers`.
 

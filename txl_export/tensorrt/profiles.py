@@ -12,6 +12,7 @@ from typing import Any
 from txl_export import limits, resources
 from txl_export.bundle import Contract
 from txl_export.errors import InputError
+from txl_export.storage import Location
 from txl_export.storage.jsonfile import read_json
 from txl_export.tensorrt.manifest import Shapes, whole_io
 
@@ -78,9 +79,7 @@ def profile_names() -> list[str]:
     return sorted(path.stem for path in resources.PROFILES.glob("*.json"))
 
 
-def load_profile(
-    profile: BuildProfile | str | os.PathLike[str] = "default", **changes: Any
-) -> BuildProfile:
+def load_profile(profile: BuildProfile | Location = "default", **changes: Any) -> BuildProfile:
     """Returns a shipped profile by name, or a JSON file's, with those `changes` that aren't None."""
     stored = profile if isinstance(profile, BuildProfile) else _read(profile)
     given = {name: value for name, value in changes.items() if value is not None}
@@ -92,7 +91,7 @@ def load_profile(
     return dataclasses.replace(stored, **given)
 
 
-def _read(profile: str | os.PathLike[str]) -> BuildProfile:
+def _read(profile: Location) -> BuildProfile:
     path = resources.PROFILES / f"{profile}.json" if profile in profile_names() else Path(profile)
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         raise InputError(

@@ -12,6 +12,7 @@ from typing import Any
 
 from txl_export import limits, optional
 from txl_export.errors import InputError
+from txl_export.storage import Location
 from txl_export.storage.jsonfile import parse_json
 
 STANDARD_INPUT = "-"
@@ -30,9 +31,7 @@ class TextFile:
     as they are. A `prompt` loses the one line break that an editor puts at the end of a file.
     """
 
-    def __init__(
-        self, path: str | os.PathLike[str], *, exact: bool = False, prompt: bool = False
-    ) -> None:
+    def __init__(self, path: Location, *, exact: bool = False, prompt: bool = False) -> None:
         self.path, self.exact, self.prompt = os.fspath(path), exact, prompt
         self.name = "standard input" if self.path == STANDARD_INPUT else self.path
         self.suffix = Path(self.path).suffix.lower()

@@ -19,7 +19,7 @@ from txl_export.errors import CheckError, InputError, UnavailableError
 from txl_export.limits import check_choice, check_range
 from txl_export.optional import require
 from txl_export.progress import StageProgress, no_stages
-from txl_export.storage import atomic
+from txl_export.storage import Location, atomic
 from txl_export.tensorrt.backend import TensorRtBackend
 from txl_export.tensorrt.builder import BuildJob, run_build
 from txl_export.tensorrt.libraries import TENSORRT, load_library, run_isolated
@@ -65,16 +65,16 @@ class BuildResult:
 
 
 def build_engine(
-    bundle: Bundle | str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    bundle: Bundle | Location,
+    output: Location,
     *,
     attention: str = "auto",
     sm: int | None = None,
-    profile: BuildProfile | str | os.PathLike[str] = "default",
+    profile: BuildProfile | Location = "default",
     library: str | None = None,
-    timing_cache: str | os.PathLike[str] | None = None,
+    timing_cache: Location | None = None,
     parts: str = "all",
-    plugin_library: str | os.PathLike[str] | None = None,
+    plugin_library: Location | None = None,
     in_place: bool = True,
     force: bool = False,
     progress: StageProgress = no_stages,
@@ -133,9 +133,7 @@ def build_engine(
     return BuildResult(Engine(output), trials, notes, command, time.perf_counter() - started)
 
 
-def _opened(
-    given: Bundle | str | os.PathLike[str], sm: int | None
-) -> tuple[Bundle | Path, str, str | None]:
+def _opened(given: Bundle | Location, sm: int | None) -> tuple[Bundle | Path, str, str | None]:
     """Returns the bundle or the fused file's path, its precision, and what rules the plugin out."""
     require("onnx_ir", "building an engine", "onnx onnx-ir")
     if not isinstance(given, Bundle):

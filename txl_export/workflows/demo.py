@@ -1,6 +1,5 @@
 """Takes the small trained model that ships with the package through every stage."""
 
-import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -10,13 +9,14 @@ from typing import Any
 import txl_export as txl
 from txl_export.progress import StageProgress, no_stages
 from txl_export.resources import DEMO_CHECKPOINT
+from txl_export.storage import Location
 from txl_export.tensorrt.target import builder_installed
 
 _PROMPT = "Prince Andrew looked at"
 
 
 def run_demo(
-    output: str | os.PathLike[str] | None = None,
+    output: Location | None = None,
     *,
     force: bool = False,
     progress: StageProgress = no_stages,

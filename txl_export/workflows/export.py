@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,12 +28,11 @@ from txl_export.parity.check import check_tolerance, read_own
 from txl_export.parity.live import record
 from txl_export.parity.scenario import TURNOVERS, Scenario
 from txl_export.progress import StageProgress, no_stages
+from txl_export.storage import Location
 from txl_export.storage.atomic import new_folder
 from txl_export.storage.jsonfile import write_json
 from txl_export.tasks.task import HEAD_FILE
 from txl_export.workflows.export_checks import check_module, check_outputs
-
-Location = str | os.PathLike[str]
 
 # What the result says once for all of its reports, or leaves to `parity`.
 _NOT_IN_REPORTS = ("segments", "against", "assumed", "notes", "others")

@@ -6,10 +6,11 @@ from typing import Any
 
 from txl_export.bundle import Bundle, Contract, files
 from txl_export.errors import InputError
+from txl_export.storage import Location
 from txl_export.tensorrt import manifest as engine
 
 
-def inspect_path(source: str | os.PathLike[str], **loading: Any) -> dict[str, Any]:
+def inspect_path(source: Location, **loading: Any) -> dict[str, Any]:
     """`loading` goes to `load_checkpoint`. A bundle's or an engine's files are checked too."""
     path = Path(source)
     own_file = path.name in (files.MANIFEST, files.MODEL, files.BODY, files.WEIGHTS)
