@@ -119,8 +119,7 @@ def test_hidden_memories_and_gates_take_more(gpu, model, per_layer):
 def test_it_gives_upstreams_losses(gpu, name):
     path, record = expected(name)
     checkpoint, run = load_checkpoint(path), record["runs"][-1]
-    checkpoint = checkpoint.with_config(checkpoint.config.with_lengths(**lengths_of(run)))
-    bundle = export_bundle(checkpoint, scratch_folder(), target="onnx").bundle
+    bundle = export_bundle(checkpoint, scratch_folder(), target="onnx", **lengths_of(run)).bundle
     ids, size = np.array(record["tokens"]), run["segment_len"]
     streams = Rows(open_backend(bundle, "fused-cuda"), len(ids))
     most, wanted = 5 * checkpoint.config.n_layers + 4, np.array(run["nll"])

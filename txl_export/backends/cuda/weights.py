@@ -190,4 +190,5 @@ def product_tiles(dtype: str | None, rows: int, columns: int) -> list[Tile]:
     if dtype == "uint8":
         return [Tile(rows, columns, INT4_BLOCK, stages=3), Tile(16, 16, INT4_BLOCK, warps=8)]
     depth = (128 if columns == NARROW else 64) // (2 if dtype == "float32" else 1)
-    return [Tile(rows, columns, depth, stages=3), Tile(16, columns, 16, warps=8)]
+    whole = [Tile(rows, columns, depth, warps=warps, stages=3) for warps in (4, 8)]
+    return [*whole, Tile(16, columns, 16, warps=8)]
