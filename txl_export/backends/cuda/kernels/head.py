@@ -130,8 +130,10 @@ def summary(summaries, index, splits, sharpness):
     record, present = summaries + (index * splits + split) * 3, split < splits
     peaks = tl.load(record, present, NO_LOGIT)
     peak = tl.max(peaks, 0)
-    total = tl.sum(tl.load(record + 1, present, 0.0) * tl.exp(peaks - peak), 0)
-    tempered = tl.sum(tl.load(record + 2, present, 0.0) * tl.exp((peaks - peak) * sharpness), 0)
+    totals = tl.load(record + 1, present, 0.0) * tl.exp(peaks - peak)
+    tempered = tl.load(record + 2, present, 0.0) * tl.exp((peaks - peak) * sharpness)
+    # A product fused into a sum's first step would leave lanes with sums that differ in a last bit.
+    total, tempered = tl.sum(tl.where(present, totals, 0)), tl.sum(tl.where(present, tempered, 0))
     return peak, tl.log(total), tl.log(tempered)
 
 
