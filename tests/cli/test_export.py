@@ -11,6 +11,7 @@ from tests.checkpoints.tensorflow_writer import tensorflow_variables, write_bund
 from tests.checkpoints.writers import AUTHORS, WORDS, authors_state, write_module
 from tests.cli.running import document, refusal, run, word_checkpoint
 from tests.tiny import reference_nll, tiny_checkpoint
+from txl_export import export_bundle
 from txl_export.checkpoints.presets import evaluation_lengths, preset_config
 
 LENGTHS = ("segment_len", "mem_len", "clamp_len", "same_length")
@@ -65,6 +66,14 @@ def test_lengths_are_those_of_the_models_evaluation(trained, flags, wanted):
     exported = document("export", path, "-o", "b", "--for", "cpu", *flags.split())
     assert tuple(exported["config"][name] for name in LENGTHS) == wanted
     assert len(exported["notes"]) == 1  # that there is no vocabulary
+
+
+@pytest.mark.parametrize(("origin", "mem_len"), [("training", 10), ("training", 7), ("unknown", 7)])
+def test_lengths_that_were_chosen_in_python_are_kept(origin, mem_len):
+    loaded = replace(tiny_checkpoint(**AUTHORS, same_length=False), lengths=origin)
+    chosen = loaded.config.with_lengths(segment_len=5, mem_len=mem_len)
+    bundle = export_bundle(loaded.with_config(chosen), "b", target="cpu").bundle
+    assert bundle.contract.config == chosen
 
 
 def test_losses_that_were_recorded_at_the_training_lengths_choose_those():

@@ -39,8 +39,11 @@ class Checkpoint:
         return TransformerXL.from_weights(self.config, self.weights)
 
     def with_config(self, config: ModelConfig) -> "Checkpoint":
-        """Returns a copy with other settings, such as other lengths."""
-        return replace(self, config=config)
+        """Returns a copy with other settings, such as other lengths, which an export then keeps."""
+        names = ("mem_len", "segment_len", "clamp_len", "same_length")
+        deciding = names[:1] if self.lengths == "unknown" else names
+        is_chosen = any(getattr(config, name) != getattr(self.config, name) for name in deciding)
+        return replace(self, config=config, lengths="evaluation" if is_chosen else self.lengths)
 
     def check(self) -> None:
         """Refuses weights that were built or edited in memory and that no file would pass with."""

@@ -153,7 +153,7 @@ def export_bundle(
             own = read_own(against, contract, tolerance)
             # The user's code may have run at the lengths of training, and those are then meant.
             known = exported if checkpoint.lengths == "unknown" else checkpoint.config
-            checkpoint = checkpoint.with_config(replace(known, **lengths))
+            checkpoint = replace(checkpoint, config=replace(known, **lengths))
             agreement, matched = check_outputs(checkpoint, contract, own, exported)
             defaults = defaults if matched == exported else {}
             contract = replace(contract, config=matched.with_lengths(exported.segment_len))
