@@ -40,10 +40,9 @@ QUICK = [
 _KINDS = [
     (a, m) for a in ("native", "plugin") for m in MODELS if a == "native" or "hidden" not in m
 ]
-_IN_EVERY_PRECISION = "odd", "projected", "xlnet", "hidden memory"
-EVERY = [
-    (a, m, p) for a, m in _KINDS for p in TOLERANCES if p == "fp32" or m in _IN_EVERY_PRECISION
-]
+_PRECISIONS = dict.fromkeys(("odd", "projected", "xlnet"), TOLERANCES)
+_PRECISIONS["hidden memory"] = "fp32", "fp16", "bf16"  # `build` refuses the others
+EVERY = [(a, m, p) for a, m in _KINDS for p in _PRECISIONS.get(m, ["fp32"])]
 EVERY.append(("native", "xlnet with hidden memory", "bf16"))
 
 

@@ -126,6 +126,21 @@ def test_what_cannot_be_built_is_refused(tmp_path, precision, arguments, status,
 
 
 @pytest.mark.parametrize(
+    ("model", "precision", "sm", "cause"),
+    [
+        ("hidden memory", "int8", 86, "export with --memory kv"),
+        ("hidden memory", "int4", 86, "export with --memory kv"),
+        ("xlnet", "fp16", 75, "dense layers always stay in fp32"),
+        ("agent", "fp16", 75, "dense layers always stay in fp32"),
+    ],
+)
+def test_a_model_that_the_builder_fails_on_is_refused(tmp_path, model, precision, sm, cause):
+    command = "build", bundle_of(model, precision).folder, "-o", tmp_path / "engine", "--sm", sm
+    assert cause in refusal(*command, status=2)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
     ("child", "attention", "failure", "message"),
     [
         (children.leave_the_plugin_out, "plugin", CheckError, "made 0 plugin layers, not 2"),

@@ -35,7 +35,8 @@ def case_in(model, precision, sm):
 
 
 _QUICK = [("plain", "fp32", 86), ("xlnet without memory", "fp32", 86)]
-_EVERY = itertools.product(("heads of 41", "xlnet", "xlnet without memory"), ["fp16"], RTX_CHIPS)
+_ALL = itertools.product(("heads of 41", "xlnet", "xlnet without memory"), ["fp16"], RTX_CHIPS)
+_EVERY = [(m, p, sm) for m, p, sm in _ALL if sm > 75 or "xlnet" not in m]  # its head is in fp32
 
 
 @either_form

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from txl_export.backends.cuda.device import find_gpu
+from txl_export.bundle import Contract
 from txl_export.errors import InputError, UnavailableError
 from txl_export.optional import PackageError, installed
 from txl_export.tensorrt.libraries import (
@@ -62,6 +63,22 @@ def choose_target(library: str | None, sm: int | None) -> Target:
     if not installed("polygraphy"):
         raise PackageError(f"{needs} needs Polygraphy", "pip install polygraphy")
     return Target(name, sm, local.name if local else None)
+
+
+def check_buildable(contract: Contract, target: Target) -> None:
+    """Refuses the models on which TensorRT-RTX 1.7's builder crashes or gives up."""
+    config, is_quantized = contract.config, contract.precision in ("int8", "int4")
+    if target.library == RTX and is_quantized and contract.memory == "hidden":
+        raise InputError(
+            f"TensorRT-RTX can't build {contract.precision} with --memory hidden; "
+            "export with --memory kv or --precision fp16, or use --backend fused-cuda"
+        )
+    has_fp32 = "fp32" in precisions_of(target.library, target.sm)
+    if (config.input_layers or config.output_layers) and not has_fp32:
+        raise InputError(
+            f"TensorRT-RTX has no fp32 arithmetic for SM {target.sm}, and this model's first or last "
+            "dense layers always stay in fp32; give --library tensorrt, or use --backend fused-cuda"
+        )
 
 
 def choose_attentions(

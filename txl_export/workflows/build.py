@@ -26,7 +26,7 @@ from txl_export.tensorrt.libraries import TENSORRT, load_library, run_isolated
 from txl_export.tensorrt.manifest import Engine
 from txl_export.tensorrt.plugin import load_plugin_library
 from txl_export.tensorrt.profiles import PARITY_BATCH, BuildProfile, load_profile
-from txl_export.tensorrt.target import Target, choose_attentions, choose_target
+from txl_export.tensorrt.target import Target, check_buildable, choose_attentions, choose_target
 from txl_export.tensorrt.trtexec import trtexec_command
 
 PARTS = ("all", "body", "whole")
@@ -102,6 +102,7 @@ def build_engine(
         notes.append(f"Only the whole engine was built: {reason}.")
     command, verification = None, "not verified: parity can't run the engine of an ONNX file"
     if isinstance(source, Bundle):
+        check_buildable(source.contract, target)
         profile.shapes(source.contract, whole=parts != "body")  # refuses bad sizes before any work
         command = shlex.join(["txl-export", "parity", str(source.folder), "--engine", str(output)])
         verification = f"not verified; on the target GPU, run: {command}"
