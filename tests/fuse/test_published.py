@@ -30,7 +30,7 @@ def test_nothing_outside_the_operator_is_length_by_length(name, exporter):
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
     tensors = open_graph(model.SerializeToString(), 1).run(None, dict(np.load(samples[-1])))
     shapes = [tensor.shape for tensor in tensors if isinstance(tensor, np.ndarray)]
-    assert [shape for shape in shapes if sum(size >= 401 for size in shape) > 1] == []
+    assert [shape for shape in shapes if sum(size >= 300 for size in shape) > 1] == []
 
 
 @needs_rtx
