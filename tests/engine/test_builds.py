@@ -105,38 +105,27 @@ def test_without_triton_only_the_whole_engine_is_built_and_progress_is_reported(
 
 
 @pytest.mark.parametrize(
-    ("precision", "arguments", "status", "cause"),
+    ("model", "precision", "arguments", "status", "cause"),
     [
-        ("bf16", "--sm 75", 2, "no bf16 arithmetic"),
-        ("fp32", "--profile jetson", 2, "doesn't build for SM 87"),
-        ("fp32", "--sm 8", 2, "sm is 8"),
-        ("fp32", "--sm 73", 2, "doesn't build for SM 73; give one of 75, 80"),
-        ("fp32", "--opt-length 9", 2, "over the maximum of 8"),
-        ("fp32", "--timing-cache my.timing", 2, "drop --timing-cache"),
-        ("fp32", "--timing-cache notes.txt", 2, "would replace notes.txt"),
-        ("fp32", "--max-length 9", 2, "export it with --max-segment-len"),
-        ("fp32", "--sm 75", 2, "export with --precision fp16"),
-        ("fp32", "--library tensorrt", 3, "builds only for the GPU that it runs on"),
+        ("plain", "bf16", "--sm 75", 2, "no bf16 arithmetic"),
+        ("plain", "fp32", "--profile jetson", 2, "doesn't build for SM 87"),
+        ("plain", "fp32", "--sm 8", 2, "sm is 8"),
+        ("plain", "fp32", "--sm 73", 2, "doesn't build for SM 73; give one of 75, 80"),
+        ("plain", "fp32", "--opt-length 9", 2, "over the maximum of 8"),
+        ("plain", "fp32", "--timing-cache my.timing", 2, "drop --timing-cache"),
+        ("plain", "fp32", "--timing-cache notes.txt", 2, "would replace notes.txt"),
+        ("plain", "fp32", "--max-length 9", 2, "export it with --max-segment-len"),
+        ("plain", "fp32", "--sm 75", 2, "export with --precision fp16"),
+        ("plain", "fp32", "--library tensorrt", 3, "builds only for the GPU that it runs on"),
+        ("hidden memory", "int8", "--sm 86", 2, "export with --memory kv"),
+        ("hidden memory", "int4", "--sm 86", 2, "export with --memory kv"),
+        ("xlnet", "fp16", "--sm 75", 2, "dense layers always stay in fp32"),
+        ("agent", "fp16", "--sm 75", 2, "dense layers always stay in fp32"),
     ],
 )
-def test_what_cannot_be_built_is_refused(tmp_path, precision, arguments, status, cause):
-    command = "build", bundle_of("plain", precision).folder, "-o", tmp_path / "engine"
+def test_what_cannot_be_built_is_refused(tmp_path, model, precision, arguments, status, cause):
+    command = "build", bundle_of(model, precision).folder, "-o", tmp_path / "engine"
     assert cause in refusal(*command, *arguments.split(), status=status)
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("model", "precision", "sm", "cause"),
-    [
-        ("hidden memory", "int8", 86, "export with --memory kv"),
-        ("hidden memory", "int4", 86, "export with --memory kv"),
-        ("xlnet", "fp16", 75, "dense layers always stay in fp32"),
-        ("agent", "fp16", 75, "dense layers always stay in fp32"),
-    ],
-)
-def test_a_model_that_the_builder_fails_on_is_refused(tmp_path, model, precision, sm, cause):
-    command = "build", bundle_of(model, precision).folder, "-o", tmp_path / "engine", "--sm", sm
-    assert cause in refusal(*command, status=2)
     assert not list(tmp_path.iterdir())
 
 

@@ -11,6 +11,8 @@ from txl_export.model import ModelConfig, weight_table
 from txl_export.model.reference import TransformerXL
 from txl_export.text.tokenizer import Tokenizer
 
+LENGTHS = ("segment_len", "mem_len", "clamp_len", "same_length")
+
 # What the config's lengths are worth: chosen for evaluation, left over from training, or
 # placeholders, because the family records none and the user has to give the memory length.
 LengthsOrigin = Literal["evaluation", "training", "unknown"]
@@ -40,8 +42,7 @@ class Checkpoint:
 
     def with_config(self, config: ModelConfig) -> "Checkpoint":
         """Returns a copy with other settings, such as other lengths, which an export then keeps."""
-        names = ("mem_len", "segment_len", "clamp_len", "same_length")
-        deciding = names[:1] if self.lengths == "unknown" else names
+        deciding = ("mem_len",) if self.lengths == "unknown" else LENGTHS
         is_chosen = any(getattr(config, name) != getattr(self.config, name) for name in deciding)
         return replace(self, config=config, lengths="evaluation" if is_chosen else self.lengths)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from txl_export.checkpoints.body import PartNames, name_in
-from txl_export.checkpoints.checkpoint import LengthsOrigin
+from txl_export.checkpoints.checkpoint import LENGTHS, LengthsOrigin
 from txl_export.checkpoints.claims import Claims
 from txl_export.checkpoints.formats import read_checked_json
 from txl_export.checkpoints.formats.pickles import Record, fields_of, is_module, walk
@@ -17,13 +17,12 @@ from txl_export.errors import InputError
 
 FUSE = "export the model to ONNX with its own code, and run txl-export fuse on that (docs/fuse.md)"
 
-_LENGTHS = ("segment_len", "mem_len", "clamp_len", "same_length")
 # Training arguments may describe more than the model, so they count only where no tensor can.
 _UNSEEN = (
-    *(*_LENGTHS, "ext_len", "pre_norm", "norm_eps", "activation", "scale_embeddings"),
+    *(*LENGTHS, "ext_len", "pre_norm", "norm_eps", "activation", "scale_embeddings"),
     *("attention_relu", "feed_forward_relu", "zero_start", "inclusive_window"),
 )
-_TELLTALES = {*_LENGTHS, "pre_norm", "d_model"}  # without one, an object isn't about the model
+_TELLTALES = {*LENGTHS, "pre_norm", "d_model"}  # without one, an object isn't about the model
 _SETTINGS_FILES = [
     f"{stem}.{suffix}"
     for stem in ("config", "model_config", "args", "hparams", "params")
@@ -159,7 +158,7 @@ def _agreed(claims: Claims, settled: Settings, roots: list[Any], source: Path) -
 
 
 def _check_same(name: str, first: object, second: object, source: object) -> None:
-    if first != second and name not in (*_LENGTHS, "ext_len", "cutoffs"):
+    if first != second and name not in (*LENGTHS, "ext_len", "cutoffs"):
         problem = f"{source} records {name} as both {first!r} and {second!r}"
         raise InputError(f"{problem}; say which with --set {name}=VALUE")
 

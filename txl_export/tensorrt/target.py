@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from txl_export.backends.cuda.device import find_gpu
+from txl_export.backends.cuda.weights import is_quantized
 from txl_export.bundle import Contract
 from txl_export.errors import InputError, UnavailableError
 from txl_export.optional import PackageError, installed
@@ -67,8 +68,8 @@ def choose_target(library: str | None, sm: int | None) -> Target:
 
 def check_buildable(contract: Contract, target: Target) -> None:
     """Refuses the models on which TensorRT-RTX 1.7's builder crashes or gives up."""
-    config, is_quantized = contract.config, contract.precision in ("int8", "int4")
-    if target.library == RTX and is_quantized and contract.memory == "hidden":
+    config = contract.config
+    if target.library == RTX and is_quantized(contract) and contract.memory == "hidden":
         raise InputError(
             f"TensorRT-RTX can't build {contract.precision} with --memory hidden; "
             "export with --memory kv or --precision fp16, or use --backend fused-cuda"
