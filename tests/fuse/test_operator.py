@@ -14,9 +14,11 @@ from txl_export.fuse.graphs import open_graph
 CASES = [BIASED, OUTRIGHT, *(c for c in map(random_case, range(70)) if not c.spec.capacity)]
 
 
+@pytest.mark.parametrize("few_scores", [0, 2**30], ids=["in parts", "whole"])
 @pytest.mark.parametrize("index", range(len(CASES)))
-def test_it_follows_the_formula(index, monkeypatch):
+def test_it_follows_the_formula(index, few_scores, monkeypatch):
     monkeypatch.setattr(operator, "_BLOCK", 16)
+    monkeypatch.setattr(operator, "_FEW_SCORES", few_scores)
     case, opset = CASES[index], (15, 17, 18, 21)[index % 4]
     spec = replace(case.spec, dtype=case.spec.dtype.replace("bfloat16", "float32"))
     # As in the graphs that it replaces, a masked key's value is still multiplied, by zero.

@@ -18,6 +18,8 @@ from txl_export.export.builder import GraphBuilder
 from txl_export.export.symbol import BOOL, FLOAT, INT64, Symbol, Symbols, concat, where
 
 _BLOCK = 384  # queries: fewer repack the keys more often, and more multiply by unused distances
+_PARTS = 4  # of a head's block, each of which is shifted and normalised while it is in the cache
+_FEW_SCORES = 2**17  # a head's block with fewer stays in the cache anyway
 _MASKED = -1e30
 
 
@@ -78,10 +80,14 @@ def _function(
     return ir.Function(NAMESPACE, NAME, overload, graph=graph, attributes=names)
 
 
-def _middle(x: Symbol, *sizes: Symbol | int) -> Symbol:
+def _middle(x: Symbol, sizes: Symbol) -> Symbol:
     """Slices the last axis. ONNX Runtime runs a Split on all its threads, and a Slice on one."""
-    inputs = [x.graph.value(each.operand) for each in (x, x.like(sizes))]
+    inputs = [x.graph.value(each.operand) for each in (x, sizes)]
     return Symbol(x.graph, x.graph.node("Split", inputs, {"axis": -1}, "", 3)[1], x.dtype)
+
+
+def _rounded_up(dividend: Symbol, divisor: Symbol) -> Symbol:
+    return (dividend + divisor - 1).op("Div", divisor)
 
 
 class _Body:
@@ -91,8 +97,11 @@ class _Body:
     def __init__(self, spec: AttentionSpec, given: Symbols, opset: int) -> None:
         self.spec, self.given, self.opset, self.graph = spec, given, opset, given["query"].graph
         self.length, self.n_keys = given["query"].size(1), given["key"].size(1)
-        self.count = (self.length + (_BLOCK - 1)).op("Div", _BLOCK)
-        self.block = (self.length + self.count - 1).op("Div", self.count)
+        self.count = _rounded_up(self.length, self.graph.literal(_BLOCK))
+        self.is_large = self.length.op("Min", _BLOCK) * self.n_keys >= _FEW_SCORES
+        parts = where(self.is_large, self.graph.literal([_PARTS]), 1)
+        self.part = _rounded_up(self.length, self.count * parts)
+        self.block = self.part * parts
         self.queries = self._by_head("query").op("Pad", [0] * 7 + [1], 1.0)
         self.values, keys = self._by_head("value"), self._by_head("key")
         key_bias = self.graph.literal(0, FLOAT)
@@ -153,11 +162,7 @@ class _Body:
         queries, places = inner(self.queries).op("Gather", rows, axis=2), rows + n_keys - length
         needed = width.op("Squeeze").arange() + (n * self.count - start - n)
         band = inner(self.falling).op("Gather", needed, axis=1)
-        # Read with rows one shorter, each row of this product moves one place: the relative shift.
-        flat = (queries @ band.transpose(0, 2, 1)).op("Reshape", [0, 0, -1])
-        shorter = _middle(flat, n - 1, n * width - n, 1).op("Reshape", [0, 0, n, -1])
-        shifted = _middle(shorter, 0, n_keys, n - 1)
-        scores = queries @ inner(self.keys).transpose(0, 1, 3, 2) + shifted
+        scores = queries @ inner(self.keys).transpose(0, 1, 3, 2)
         if spec.token_types:
             types = inner(self.given["token_types"])
             same = types.op("Gather", places, axis=1).unsqueeze(1, 3).equals(types.unsqueeze(1, 2))
@@ -169,7 +174,34 @@ class _Body:
             scores = scores + visible.op("Not").to(FLOAT) * _MASKED
         if spec.score_bias:
             scores = scores + inner(self.given["score_bias"]).op("Gather", rows, axis=2).to(FLOAT)
-        return scores.op("Softmax", axis=-1) @ self.values
+        return self._weights(scores, queries @ band.transpose(0, 2, 1)) @ self.values
+
+    def _weights(self, scores: Symbol, by_distance: Symbol) -> Symbol:
+        """Returns the softmax of a block's scores plus its shifted position scores."""
+        n, rows, n_keys, graph = self.block, self.part, self.n_keys, scores.graph
+        matrices = self.queries.size(0) * self.spec.heads
+        passes = where(self.is_large, matrices * _PARTS, 1)
+        skipped = (n - rows - passes.op("Squeeze").arange() * rows % n).unsqueeze(1)
+        sizes = [skipped, n_keys.op("Expand", [passes, 1]), n - 1 - skipped]
+
+        body = ir.Graph([], [], nodes=[], name="part")
+        builder = NodeBuilder(body, self.opset, "part/")
+        content, flat = builder.argument("content", FLOAT), builder.argument("flat", FLOAT)
+        # Read with rows one shorter, each row of the product moves one place: the relative shift.
+        shorter = _middle(flat, n.like([rows - 1, rows * (n_keys + n - 1), 1]))
+        shorter = shorter.op("Reshape", n.like([0, rows, -1]))
+        shifted = _middle(shorter, builder.argument("sizes", INT64))
+        builder.result((content + shifted).op("Softmax", axis=-1))
+        body.outputs[0].shape = ir.Shape([None] * 3)
+
+        parts = [
+            scores.op("Reshape", n.like([passes, -1, rows, n_keys])),
+            by_distance.op("Reshape", n.like([passes, -1, rows * (n_keys + n)])),
+            concat(sizes, axis=1),
+        ]
+        inputs = [graph.value(each.operand) for each in parts]
+        (weights,) = graph.node("Scan", inputs, {"body": body, "num_scan_inputs": 3}, "", 1)
+        return Symbol(graph, weights, FLOAT).op("Reshape", scores.op("Shape", dtype=INT64))
 
     def _keys_seen(self) -> Symbol:
         """Returns how many keys each query sees, [batch, length]."""

@@ -115,4 +115,4 @@ def where(condition: Symbol, chosen: Symbol, otherwise: Like) -> Symbol:
 
 
 def concat(parts: Sequence[Symbol], axis: int) -> Symbol:
-    return parts[0].op("Concat", *parts[1:], axis=axis)
+    return parts[0].op("Concat", *parts[1:], axis=axis) if len(parts) > 1 else parts[0]
