@@ -58,6 +58,8 @@ def main() -> None:
     if not original.exists():
         export(sample, original)
     report = txl_export.fuse_model(original, inputs, fused)
+    if not report.fused:
+        raise SystemExit(f"Nothing was fused: {report.skipped}")
     error = max(check.error for check in report.checks)
     print(f"Fused {report.fused} attentions. The largest relative error is {error:.1e}.")
 
