@@ -20,8 +20,11 @@ class Style:
     window: int = 0
     causal: bool = False
     memory: bool = False
+    whole_mask: bool = False  # `lengths` is a mask over the memory and the new tokens
+    clamp: int = 0  # of the distances to earlier tokens
     key_heads: int = HEADS
     biases: bool = True
+    position_bias: bool = False
     scale: str = "after"
     static: bool = False
     half: bool = False
@@ -32,7 +35,10 @@ class Fork(nn.Module):
     def __init__(self, style):
         super().__init__()
         self.style = style
-        self.query, self.position = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.query, self.position = (
+            nn.Linear(WIDTH, WIDTH),
+            nn.Linear(WIDTH, WIDTH, style.position_bias),
+        )
         self.key_value = nn.Linear(WIDTH, 2 * style.key_heads * D_HEAD)
         self.u, self.v = (nn.Parameter(torch.randn(HEADS, D_HEAD)) for _ in range(2))
         self.learned = nn.Parameter(torch.randn(2 * REACH + 1, HEADS, D_HEAD))
@@ -61,9 +67,10 @@ class Fork(nn.Module):
         if style.layout == "folded":
             q, k, v = (y.reshape(batch * HEADS, -1, D_HEAD) for y in (q, k, v))
         scores = ((q @ k.transpose(-1, -2)).view(position.shape) + position * before) * after
-        weights = self.weights(
-            scores, distance, torch.arange(keys) < (lengths + keys - length)[:, None]
+        real = (
+            lengths if style.whole_mask else torch.arange(keys) < (lengths + keys - length)[:, None]
         )
+        weights = self.weights(scores, distance, real.bool())
         if style.layout == "folded":
             weights = weights.view(batch * HEADS, length, keys)
         return (weights @ v).view(batch, HEADS, length, D_HEAD).transpose(1, 2).flatten(2)
@@ -83,8 +90,11 @@ class Fork(nn.Module):
         if shift == "far-clamp":
             distance = distance.clamp(-100, 100)
         stop = -1 if shift in ("authors", "none") else -length
-        angles = torch.arange(keys - 1, stop, -1)[:, None] * torch.linspace(0.1, 2, WIDTH)
-        table = self.position(angles.sin().to(q.dtype)).view(-1, HEADS, D_HEAD)
+        places = torch.arange(keys - 1, stop, -1)[:, None]
+        places = places.clamp(max=self.style.clamp) if self.style.clamp else places
+        angles = places * torch.linspace(0.1, 2, WIDTH // 2)
+        sinusoids = torch.cat([angles.sin(), angles.cos()], 1)
+        table = self.position(sinusoids.to(q.dtype)).view(-1, HEADS, D_HEAD)
         scores = q.transpose(1, 2) @ table.permute(1, 2, 0)
         if shift in ("gather", "far-clamp"):
             return scores.gather(3, (keys - 1 - distance).expand(batch, HEADS, -1, -1))
@@ -126,21 +136,27 @@ def inputs_for(style, batch, length, remembered=4):
     }
     if style.layout in ("einsum", "heads-first"):
         del inputs["lengths"]
+    if style.whole_mask:
+        keys = np.arange(remembered + length)
+        inputs["lengths"] = (keys < inputs["lengths"][:, None] + remembered).astype(np.int64)
     if style.memory:
         inputs["memory"] = random.standard_normal((batch, remembered, WIDTH)).astype(dtype)
     return inputs
 
 
-def export_fork(folder, **choices):
+def export_fork(folder, remembered=4, **choices):
     """Gives the style, the model's path and the sample's."""
     style = Style(**choices)
     torch.manual_seed(0)
-    sample, paths = inputs_for(style, 2, 9), (folder / "model.onnx", folder / "sample.npz")
+    sample, paths = (
+        inputs_for(style, 2, 9, remembered),
+        (folder / "model.onnx", folder / "sample.npz"),
+    )
     given = {"lengths": np.zeros(2, np.int64)} | sample
     names = [name for name in ("x", "lengths", "memory") if name in given]
     axes = {
         "x": {0: "batch", 1: "length"},
-        "lengths": {0: "batch"},
+        "lengths": {0: "batch", 1: "keys"} if style.whole_mask else {0: "batch"},
         "memory": {0: "batch", 1: "past"},
     }
     with warnings.catch_warnings():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ import onnx_ir as ir
 from txl_export.errors import InputError
 from txl_export.fuse.graphs import Array, Inputs, Trace, constant_of, open_graph, reason_of
 
-Axes = frozenset[tuple[str, int]]  # of inputs, by name; they all have one size
+Axes = frozenset[tuple[str, int]]  # of inputs, by name
 
 _LONG = 512  # keys; beyond this, other sizes are shorter than the sample instead of longer
 
@@ -55,31 +56,39 @@ def trace_model(
             f"{path} fails on the sample ({reason_of(error)}); give inputs that it runs on"
         ) from error
     shrink = max(runs[0].trace[scores].shape) / _LONG
-    changes: dict[Axes, int] = {}
-    for axes, size in _dynamic_axes(model, sample):
-        is_new = not any(axes & changed for changed in changes)
-        for other in _other_sizes(size, shrink) if is_new else ():
+    sizes, changes = dict(_dynamic_axes(model, sample)), list[tuple[Axes, int]]()
+    for axes, size in sizes.items():
+        if any(axes & changed for changed, _ in changes):
+            continue
+        # A mask that covers a cache and the new tokens has to grow with either.
+        sums = [each for each, total in sizes.items() if total - size in sizes.values()]
+        for total, other in itertools.product([axes, *sums], _other_sizes(size, shrink)):
             with suppress(Exception):  # an axis may be declared dynamic, and not take every size
-                runs.append(run(resized(sample, {axes: other})))
-                changes[axes] = other
+                runs.append(run(_resized(sample, [(axes | total, other - size)])))
+                changes.append((axes | total, other - size))
                 break
+        else:
+            if not size:
+                raise InputError(f"{min(axes)[0]} is empty in the sample; give one where it isn't")
     if len(changes) != 1:
         with suppress(Exception):
-            runs.append(run(resized(sample, changes)))
+            runs.append(run(_resized(sample, changes)))
     return runs
 
 
-def resized(sample: Inputs, changes: dict[Axes, int]) -> Inputs:
+def _resized(sample: Inputs, changes: Sequence[tuple[Axes, int]]) -> Inputs:
     """Returns the sample stretched, which keeps its padding in place, and with some noise added."""
     inputs, random = dict(sample), np.random.default_rng(0)
-    for axes, size in changes.items():
-        (before,) = {sample[name].shape[axis] for name, axis in axes}
+    for axes, growth in changes:
+        befores = {inputs[name].shape[axis] for name, axis in axes}
         for name, axis in axes:
-            inputs[name] = inputs[name].take(np.arange(size) * before // size, axis)
+            before, array = inputs[name].shape[axis], inputs[name]
+            places = np.arange(before + growth) * before // (before + growth)
+            inputs[name] = (array if before else np.insert(array, 0, 1, axis)).take(places, axis)
         for name, array in inputs.items():
             is_lengths = array.dtype.kind == "i" and array.size == max(array.shape, default=1)
-            if is_lengths and array.max(initial=0) == before and name not in dict(axes):
-                inputs[name] = np.asarray(-(-array * size // before), array.dtype)
+            if is_lengths and (most := array.max(initial=0)) in befores and name not in dict(axes):
+                inputs[name] = np.asarray(array - (-array * growth // (most or 1)), array.dtype)
     for name, array in inputs.items():
         if array.dtype.kind == "f" and len(np.unique(array)) > 2:  # so it isn't a mask
             inputs[name] = (array * random.normal(1, 0.1, array.shape)).astype(array.dtype)
@@ -93,7 +102,7 @@ def _dynamic_axes(model: ir.Model, sample: Inputs) -> Iterator[tuple[Axes, int]]
     for name, array in sample.items():
         for axis, size in enumerate(array.shape):
             declared = shape[axis] if (shape := shapes[name]) else ir.SymbolicDim(None)
-            if isinstance(declared, ir.SymbolicDim) and size:
+            if isinstance(declared, ir.SymbolicDim):
                 by_name[declared.value or axis, size].add((name, axis))
                 by_size[axis == 0, size].add((name, axis))
     for (_, size), axes in (*by_size.items(), *by_name.items()):
@@ -103,7 +112,7 @@ def _dynamic_axes(model: ir.Model, sample: Inputs) -> Iterator[tuple[Axes, int]]
 def _other_sizes(size: int, shrink: float) -> list[int]:
     """A small size is likely a batch. Its neighbour shares no factor with it, which shows the heads."""
     if size <= 8:
-        return [size + 1, 2 * size]
+        return [size + 1, 2 * size] if size else [3]
     if shrink > 1 and size > _LONG:
         return [int(size / shrink / 2), size // 2]
     return [2 * size + 3, 2 * size, size + 1]
