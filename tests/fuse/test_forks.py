@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 
 from tests.fuse.forks import export_fork, inputs_for
+from txl_export.errors import InputError
 from txl_export.fuse import fuse_model
 from txl_export.fuse.graphs import open_graph
 
@@ -23,6 +24,8 @@ SAME = [
     {"half": True},
     {"layout": "heads-first"},
     {"mask": "spelt-out"},
+    {"position_bias": True},
+    {"clamp": 100},
 ]
 # A window that the sample is too short to show, and a mask that no distance explains.
 DENSE = [{"window": 100}, {"mask": "chunks"}]
@@ -44,6 +47,38 @@ def test_a_fork_is_fused_and_gives_the_same_at_other_sizes(choices, tmp_path):
             before.run(None, inputs)[0],
             atol=2e-2 if style.half else 1e-4,
         )
+
+
+@pytest.mark.parametrize(
+    ("choices", "is_halved"),
+    [({}, True), ({"clamp": 100}, False), ({"memory": True}, False)],
+    ids=str,
+)
+def test_only_sinusoids_that_mirror_at_any_length_are_halved(choices, is_halved, tmp_path):
+    _, model, sample = export_fork(tmp_path, **choices)
+    fuse_model(model, sample, tmp_path / "out.onnx")
+    names = [node.name for node in onnx.load(tmp_path / "out.onnx").graph.node]
+    assert ("/position/MatMul" not in names) == is_halved
+
+
+def test_an_empty_input_that_cannot_be_lengthened_is_refused(tmp_path):
+    _, model, sample = export_fork(tmp_path, memory=True, static=True, remembered=0)
+    graph = onnx.load(model)
+    graph.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "past"
+    onnx.save(graph, model)
+    with pytest.raises(InputError, match="memory is empty in the sample"):
+        fuse_model(model, sample, tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("whole_mask", [False, True])
+@pytest.mark.parametrize("remembered", [0, 1, 9])
+def test_the_length_of_the_samples_cache_changes_nothing(remembered, whole_mask, tmp_path):
+    style, model, sample = export_fork(tmp_path, memory=True, whole_mask=whole_mask)
+    np.savez(sample, **inputs_for(style, 2, 9, remembered))
+    assert fuse_model(model, sample, tmp_path / "out.onnx").fused == 1
+    before, after = open_graph(model, 1), open_graph(tmp_path / "out.onnx", 1)
+    for inputs in inputs_for(style, 2, 20, 7), inputs_for(style, 3, 5, 0):
+        np.testing.assert_allclose(after.run(None, inputs), before.run(None, inputs), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ class _Body:
         attended = attended.slice(1, 0, self.length)
         if not self.spec.key_mask or self.spec.sees_itself:
             return attended
-        return where(self._keys_seen().unsqueeze(2, 3) >= 1, attended, 0.0)
+        return attended * (self._keys_seen().unsqueeze(2, 3) >= 1).to(FLOAT)
 
     def _by_head(self, name: str) -> Symbol:
         spec, x = self.spec, self.given[name].to(FLOAT).transpose(0, 2, 1, 3)

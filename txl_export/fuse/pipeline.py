@@ -19,6 +19,7 @@ from onnx_ir.passes import common as passes
 
 from txl_export.bundle.operator import SAMPLE_SHAPES
 from txl_export.errors import CheckError, InputError
+from txl_export.export.operator import NodeBuilder
 from txl_export.fuse.graphs import (
     SHAPE_OPS,
     Array,
@@ -31,6 +32,7 @@ from txl_export.fuse.graphs import (
     reason_of,
 )
 from txl_export.fuse.rewrite import fused_output, mask_shortcuts
+from txl_export.fuse.sinusoids import halved_projections
 from txl_export.fuse.sites import PRODUCTS, Site, find_site
 from txl_export.fuse.traces import Run, trace_model
 from txl_export.progress import StageProgress, no_stages
@@ -108,6 +110,7 @@ def fuse_model(
     progress("Running the model", 0, 1)
     runs = trace_model(graph, path, sample, _needed(graph, sites), sites[0].scores)
     replacements, shortcuts, dense_masks = {}, dict[ir.Value, dict[ir.Value, ir.Value]](), 0
+    shared = NodeBuilder(graph.graph, graph.opset_imports[""], "txl/")  # among the layers
     for done, site in enumerate(sites):
         progress("Examining each attention", done, len(sites))
         small = [run.trace for run in runs if run.trace[site.scores].size <= _MOST_SCORES]
@@ -115,10 +118,12 @@ def fuse_model(
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)  # masked scores are NaN to us
                 traces = small if len(small) > 1 else [run.trace for run in runs]
-                replacements[site.attended], mask, content = fused_output(graph, site, traces)
-            dense_masks += mask is None
+                attended, mask, scores = fused_output(graph, site, traces)
             if mask and mask.keys and mask.keys.value not in shortcuts:
-                shortcuts[mask.keys.value] = mask_shortcuts(graph, mask, content, traces)
+                shortcuts[mask.keys.value] = mask_shortcuts(graph, mask, scores.content, traces)
+            shortcuts[site.scores] = halved_projections(graph, shared, scores, traces)
+            replacements[site.attended] = attended
+            dense_masks += mask is None
         except NotFusable as reason:
             skip(site.softmax, reason)
     if not replacements:

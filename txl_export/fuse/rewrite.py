@@ -54,7 +54,7 @@ class _Reading:
 
 def fused_output(
     model: ir.Model, site: Site, traces: Sequence[Trace]
-) -> tuple[ir.Value, Mask | None, Content]:
+) -> tuple[ir.Value, Mask | None, Scores]:
     """Returns a new value that equals the site's output, which nothing reads yet, and its mask."""
     if traces[0][site.attended].dtype not in (np.float32, np.float16):
         raise NotFusable("the operator takes float32 and float16 only")
@@ -62,7 +62,7 @@ def fused_output(
         output = _Writer(model, site, reading, traces).attended()
         with suppress(NotFusable):  # a wrong reading may not even run
             if _is_same(model, site, reading, output, traces):
-                return output, reading.mask, reading.scores.content
+                return output, reading.mask, reading.scores
     raise NotFusable("the operator doesn't reproduce how it masks its weights or mixes its values")
 
 
