@@ -71,10 +71,10 @@ def test_an_empty_input_that_cannot_be_lengthened_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("whole_mask", [False, True])
-@pytest.mark.parametrize("remembered", [0, 1, 9])
-def test_the_length_of_the_samples_cache_changes_nothing(remembered, whole_mask, tmp_path):
+@pytest.mark.parametrize(("length", "remembered"), [(9, 0), (9, 1), (2, 2), (1, 2)])
+def test_the_length_of_the_samples_cache_changes_nothing(length, remembered, whole_mask, tmp_path):
     style, model, sample = export_fork(tmp_path, memory=True, whole_mask=whole_mask)
-    np.savez(sample, **inputs_for(style, 2, 9, remembered))
+    np.savez(sample, **inputs_for(style, 2, length, remembered))
     assert fuse_model(model, sample, tmp_path / "out.onnx").fused == 1
     before, after = open_graph(model, 1), open_graph(tmp_path / "out.onnx", 1)
     for inputs in inputs_for(style, 2, 20, 7), inputs_for(style, 3, 5, 0):

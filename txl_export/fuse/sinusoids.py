@@ -30,10 +30,11 @@ def halved_projections(
 ) -> dict[ir.Value, ir.Value]:
     """Returns a replacement for each product of sinusoids and weights behind the position table."""
     replacements = {}
-    for node in filter(None, (x.producer() for x in sources([scores.position.table.value]))):
-        if node.op_type != "MatMul" or np.ndim(constant_of(node.inputs[1])) != 2:
-            continue
+    producers = (x.producer() for x in sources([scores.position.table.value]))
+    for node in (each for each in producers if each is not None and each.op_type == "MatMul"):
         table, weights = inputs_of(node)
+        if (matrix := constant_of(weights)) is None or matrix.ndim != 2:
+            continue
         # Past the lengths that ran, a clamp or a stored table could break the symmetry.
         is_computed = any(made_by(x, ["Sin"]) for x in sources([table]))
         is_clamped = unreached_lengths([table], (), scores.content)
@@ -42,10 +43,10 @@ def halved_projections(
         region = Region(model, [table], (), traces[0])
         tables = [np.atleast_2d(region(trace, {})[0]) for trace in traces]
         stacks = [each.reshape(-1, *each.shape[-2:]) for each in tables]
-        signs = np.where((stacks[-1][0, 0] == stacks[-1][0, -1]), 1, -1)
+        signs = np.where(stacks[-1][0, 0] == stacks[-1][0, -1], 1, -1)
         is_mirrored = all((each[0, ::-1] * signs == each).all() for each in stacks)
         if is_mirrored and len({len(each[0]) for each in stacks}) > 1 and len(set(signs)) == 2:
-            dtype = ir.DataType.from_numpy(tables[0].dtype)
+            dtype = ir.DataType.from_numpy(matrix.dtype)
             operands = Symbol(graph, table, dtype), Symbol(graph, weights, dtype)
             replacements[node.outputs[0]] = graph.value(_halved(*operands, signs).operand)
     return replacements

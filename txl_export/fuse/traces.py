@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -58,17 +59,19 @@ def trace_model(
     shrink = max(runs[0].trace[scores].shape) / _LONG
     sizes, changes = dict(_dynamic_axes(model, sample)), list[tuple[Axes, int]]()
     for axes, size in sizes.items():
-        if any(axes & changed for changed, _ in changes):
-            continue
+        # Axes that changed together may have had one size by chance, so one is changed again.
+        earlier = [change for change in changes if axes & change[0]]
+        now = size + sum(growth for _, growth in earlier)
         # A mask that covers a cache and the new tokens has to grow with either.
         sums = [each for each, total in sizes.items() if total - size in sizes.values()]
-        for total, other in itertools.product([axes, *sums], _other_sizes(size, shrink)):
+        others = _other_sizes(now, shrink) if len(earlier) < 2 else []
+        for total, other in itertools.product([axes, *sums], others):
             with suppress(Exception):  # an axis may be declared dynamic, and not take every size
-                runs.append(run(_resized(sample, [(axes | total, other - size)])))
-                changes.append((axes | total, other - size))
+                runs.append(run(_resized(sample, [*earlier, (axes | total, other - now)])))
+                changes.append((axes | total, other - now))
                 break
         else:
-            if not size:
+            if not now:
                 raise InputError(f"{min(axes)[0]} is empty in the sample; give one where it isn't")
     if len(changes) != 1:
         with suppress(Exception):
@@ -110,9 +113,11 @@ def _dynamic_axes(model: ir.Model, sample: Inputs) -> Iterator[tuple[Axes, int]]
 
 
 def _other_sizes(size: int, shrink: float) -> list[int]:
-    """A small size is likely a batch. Its neighbour shares no factor with it, which shows the heads."""
+    """A small size may be a batch, where one with no common factor shows the heads. Or it may be a
+    cache, which has to grow by two to move the middle of the position table."""
     if size <= 8:
-        return [size + 1, 2 * size] if size else [3]
+        coprime = next(n for n in itertools.count(size + 2) if math.gcd(n, size or 1) == 1)
+        return [coprime, max(2 * size, 4)]
     if shrink > 1 and size > _LONG:
         return [int(size / shrink / 2), size // 2]
     return [2 * size + 3, 2 * size, size + 1]
