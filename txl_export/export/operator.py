@@ -1,4 +1,4 @@
-"""`txl::RelativeAttention` without rings, as an ONNX function that any runtime can run.
+"""`txl::RelativeAttention` without rings, as an ONNX function of standard operators.
 
 It takes the queries a block at a time, and multiplies each block by only the distances that it
 needs, so its memory grows in proportion to the length. Arithmetic is in fp32, as the kernel's is.
@@ -181,6 +181,7 @@ class _Body:
         n, rows, n_keys, graph = self.block, self.part, self.n_keys, scores.graph
         matrices = self.queries.size(0) * self.spec.heads
         passes = where(self.is_large, matrices * _PARTS, 1)
+        # The later a part's queries are, the further left their distances lie in the block's band.
         skipped = (n - rows - passes.op("Squeeze").arange() * rows % n).unsqueeze(1)
         sizes = [skipped, n_keys.op("Expand", [passes, 1]), n - 1 - skipped]
 

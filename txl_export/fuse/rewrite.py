@@ -55,7 +55,7 @@ class _Reading:
 def fused_output(
     model: ir.Model, site: Site, traces: Sequence[Trace]
 ) -> tuple[ir.Value, Mask | None, Scores]:
-    """Returns a new value that equals the site's output, which nothing reads yet, and its mask."""
+    """Returns a new value that equals the site's output, and what was learnt of its mask and scores."""
     if traces[0][site.attended].dtype not in (np.float32, np.float16):
         raise NotFusable("the operator takes float32 and float16 only")
     for reading in _readings(model, site, traces):

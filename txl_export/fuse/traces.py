@@ -32,7 +32,7 @@ class Run:
 def trace_model(
     model: ir.Model, path: Path, sample: Inputs, wanted: Collection[ir.Value], scores: ir.Value
 ) -> list[Run]:
-    """Returns the sample's run, one for each dynamic size changed, and one with all changed."""
+    """Returns the sample's run, one for each change of a dynamic size, and one with them all."""
     proto, graph = ir.to_proto(model), model.graph
     extra = [x for x in wanted if x.producer() and not x.is_graph_output()]
     proto.graph.output.extend(onnx.helper.make_empty_tensor_value_info(str(x.name)) for x in extra)
