@@ -177,7 +177,10 @@ class _Body:
         return self._weights(scores, queries @ band.transpose(0, 2, 1)) @ self.values
 
     def _weights(self, scores: Symbol, by_distance: Symbol) -> Symbol:
-        """Returns the softmax of a block's scores plus its shifted position scores."""
+        """Returns the softmax of a block's scores plus its shifted position scores.
+
+        Sizes are made with `n.like`, which puts them in the outer graph, to be computed once.
+        """
         n, rows, n_keys, graph = self.block, self.part, self.n_keys, scores.graph
         matrices = self.queries.size(0) * self.spec.heads
         passes = where(self.is_large, matrices * _PARTS, 1)
@@ -193,7 +196,7 @@ class _Body:
         shorter = shorter.op("Reshape", n.like([0, rows, -1]))
         shifted = _middle(shorter, builder.argument("sizes", INT64))
         builder.result((content + shifted).op("Softmax", axis=-1))
-        body.outputs[0].shape = ir.Shape([None] * 3)
+        body.outputs[0].shape = ir.Shape([None] * 3)  # ONNX Runtime's Scan needs the rank
 
         parts = [
             scores.op("Reshape", n.like([passes, -1, rows, n_keys])),
